@@ -1,0 +1,18 @@
+"""Measure vLLM's decode speed at long context without paying for prefill."""
+
+from typing import Any
+
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """Serve `"kv_connector_module_path": "kvfill"` without importing vLLM any earlier."""
+    # Some models admit a connector only under the built-in one's name.
+    if name not in ("KVFillConnector", "DecodeBenchConnector"):
+        raise AttributeError(f"module 'kvfill' has no attribute {name!r}")
+    from kvfill.core.vllm.requirement import require_vllm
+
+    require_vllm()
+    from kvfill.core.vllm.connector import KVFillConnector
+
+    return KVFillConnector

@@ -1,0 +1,81 @@
+"""The base classes of strategies. A strategy says what to write; it never touches the cache."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from pydantic import BaseModel, ConfigDict
+
+from kvfill.plugins.inputs import Cache, Fidelity, Layer, Offer, Pages, Request
+
+
+class StrategyOptions(BaseModel):
+    """A strategy's config. It refuses unknown keys, NaN, and a value of another JSON type."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, frozen=True, validate_default=True
+    )
+
+
+class Strategy:
+    """The short path: subclass this and write `values`.
+
+    The scheduler and each worker have an instance of their own, mostly in different processes.
+    """
+
+    name: ClassVar[str]
+    Options: ClassVar[type[StrategyOptions]] = StrategyOptions
+    writes: ClassVar[bool] = True
+    """False to skip the prefill and leave the cache as it is."""
+
+    def __init__(self, options: Any) -> None:
+        """Keep this cheap: it also runs when a config is only being checked."""
+        self.options = options
+
+    def fidelities(self) -> set[Fidelity]:
+        """Every fidelity that `offer` may return."""
+        return {"synthetic"}
+
+    def start_scheduler(self) -> None:
+        """Prepare for `offer`."""
+
+    def offer(self, request: Request) -> Offer:
+        """Called once when a request arrives, and once after each preemption."""
+        return Offer(request.fillable)
+
+    def start_worker(self, cache: Cache) -> None:
+        """Prepare to fill. Raising here stops the engine's start."""
+
+    def values(self, layer: Layer, pages: Pages) -> torch.Tensor:
+        """Finite floats of shape `[len(pages), *layer.shape]`."""
+        raise NotImplementedError("it must define values(), or subclass BankStrategy")
+
+
+class BankStrategy(Strategy):
+    """The fast path: values that are made and encoded once, and picked from in each step."""
+
+    def bank(self, layer: Layer) -> torch.Tensor:
+        """Finite floats: whole pages `[count, *layer.shape]`, or a flat `[count]` stream.
+
+        Called once for each layer. Layers that return the same tensor share its memory.
+        """
+        raise NotImplementedError("it must define bank()")
+
+    def pick(self, layers: Sequence[Layer], pages: Pages) -> torch.Tensor:
+        """An int64 tensor `[len(layers), len(pages)]` of indices into each layer's bank.
+
+        In a flat bank the index is where the page starts, and is rounded down to an alignment.
+        """
+        raise NotImplementedError("it must define pick()")
+
+
+class RawStrategy(Strategy):
+    """For pages that an engine itself wrote. They are copied as they are, with no encoding."""
+
+    def buffers(self) -> Sequence[torch.Tensor]:
+        """Flat uint8 tensors on the host, such as mapped files. Called once."""
+        raise NotImplementedError("it must define buffers()")
+
+    def locate(self, layers: Sequence[Layer], pages: Pages) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each page's buffer `[len(pages)]` and its byte offsets `[len(layers), len(pages)]`."""
+        raise NotImplementedError("it must define locate()")
