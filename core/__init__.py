@@ -1,0 +1,1 @@
+"""Planning, encoding and writing pages. Private: see docs/api.md for what is public."""
