@@ -1,0 +1,1 @@
+"""The recording format, as docs/recording-format.md describes it."""

@@ -1,0 +1,5 @@
+from kvfill.errors import KVFillError
+
+
+class RecordingError(KVFillError):
+    """A recording is damaged, does not suit this engine, or cannot be written."""

@@ -1,0 +1,59 @@
+"""One prompt's pages on one rank: the file's layout, and writing it a few pages at a time."""
+
+import hashlib
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from kvfill.core.recording.manifest import PageFile, RankLayers
+from kvfill.core.recording.safetensors import lay_out
+
+FOLDER = "pages"
+TOKENS = "prompt_token_ids"
+
+
+def token_bytes(prompt: Sequence[int]) -> bytes:
+    return np.asarray(prompt, dtype="<i4").tobytes()
+
+
+def prompt_id(tokens: bytes) -> str:
+    return hashlib.sha256(tokens).hexdigest()[:32]
+
+
+def tensors_for(layers: RankLayers, prompt_tokens: int) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The dtype and shape of each tensor in the file."""
+    return {TOKENS: ("I32", (prompt_tokens,))} | {
+        name: ("U8", (layer.pages_for(prompt_tokens), *layer.page_shape))
+        for name, layer in layers.items()
+    }
+
+
+def file_size(layers: RankLayers, prompt_tokens: int) -> int:
+    return max(tensor.stop for tensor in lay_out(tensors_for(layers, prompt_tokens))[1].values())
+
+
+class PageFileWriter:
+    def __init__(self, staging: Path, rank: int, layers: RankLayers, prompt: Sequence[int]) -> None:
+        tokens = token_bytes(prompt)
+        header, self._tensors = lay_out(tensors_for(layers, len(prompt)))
+        self._path = staging / f"{prompt_id(tokens)}.rank{rank}.safetensors"
+        self._path.write_bytes(header + tokens)
+
+    def write(self, layer: str, first_page: int, pages: torch.Tensor) -> None:
+        """Put pages in their place. Any past the prompt's end are dropped."""
+        tensor = self._tensors[layer]
+        wanted = pages[: max(0, tensor.shape[0] - first_page)]
+        with self._path.open("r+b") as file:
+            file.seek(tensor.start + first_page * math.prod(tensor.shape[1:]))
+            file.write(wanted.contiguous().cpu().numpy().data)
+
+    def finish(self) -> PageFile:
+        with self._path.open("rb") as file:
+            os.fsync(file.fileno())
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        size = self._path.stat().st_size
+        return PageFile(path=f"{FOLDER}/{self._path.name}", bytes=size, sha256=digest)

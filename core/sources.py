@@ -1,0 +1,138 @@
+"""Turns a strategy's answers for one group's pages into transfers: a class for each path."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+
+from kvfill.core.banks import Plane, encode_bank, losses, warn_of
+from kvfill.core.resolver import CacheLayer, ResolvedGroup
+from kvfill.core.writer import Buffers, Targets, Transfer
+from kvfill.plugins import BankStrategy, Pages, RawStrategy, Strategy, checks
+
+# The most values that `Strategy.values` is asked for at once, unless one page has more.
+VALUES_PER_CALL = 1 << 20
+HOST = torch.device("cpu")
+
+
+class Source(Protocol):
+    targets: Targets
+
+    def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]: ...
+
+
+class ZeroSource:
+    """For formats in which arbitrary values are not safe."""
+
+    def __init__(self, layers: Sequence[CacheLayer]) -> None:
+        self.targets = Targets([each.view for each in layers])
+        size = int(self.targets.page_bytes.max())
+        self._zeros = Buffers([torch.zeros(size, dtype=torch.uint8, device=self.targets.device)])
+
+    def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
+        first = torch.tensor([[0]])
+        offsets = first.expand(len(self.targets.views), len(rows))
+        yield Transfer(self.targets, rows, self._zeros, first, offsets)
+
+
+class BankCache:
+    """Encodes each bank once for each format that it is used in."""
+
+    def __init__(self, strategy: BankStrategy) -> None:
+        self.strategy = strategy
+        self.problems: list[str] = []
+        # Holding the bank keeps its id from being reused.
+        self._encoded: dict[object, tuple[torch.Tensor, list[Plane]]] = {}
+
+    def planes(self, target: CacheLayer) -> tuple[list[Plane], int]:
+        """The encoded bank, and the last pick that it allows."""
+        bank = checks.ask_bank(self.strategy, target.layer)
+        codec, device = target.codec, target.view.device
+        key = (id(bank), device, codec.dtype if bank.ndim == 1 and codec.is_elementwise else codec)
+        if key not in self._encoded:
+            self._encoded[key] = bank, encode_bank(bank, target, device)
+            self.problems += losses(bank, target)
+        return self._encoded[key][1], checks.last_pick(bank, target.layer)
+
+
+class BankSource:
+    def __init__(self, banks: BankCache, layers: Sequence[CacheLayer]) -> None:
+        self._strategy = banks.strategy
+        self._layers = [each.layer for each in layers]
+        encoded, last_picks = zip(*map(banks.planes, layers), strict=True)
+        planes = [plane for of_layer in encoded for plane in of_layer]
+        self.targets = Targets([view for each in layers for view in each.planes()])
+        self._last_picks = torch.tensor(last_picks)
+        self._layer_of_plane = torch.tensor([i for i, each in enumerate(encoded) for _ in each])
+        self._buffers = Buffers([plane.buffer for plane in planes])
+        self._which = torch.arange(len(planes))[:, None]
+        self._granules = torch.tensor([[plane.granule] for plane in planes])
+        self._steps = torch.tensor([[plane.step] for plane in planes])
+
+    def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
+        picks = checks.ask_picks(self._strategy, self._layers, pages, self._last_picks)
+        offsets = picks.index_select(0, self._layer_of_plane)
+        offsets.div_(self._granules, rounding_mode="trunc").mul_(self._steps)
+        yield Transfer(self.targets, rows, self._buffers, self._which, offsets)
+
+
+class RawSource:
+    def __init__(
+        self, strategy: RawStrategy, buffers: Buffers, layers: Sequence[CacheLayer]
+    ) -> None:
+        self._strategy = strategy
+        self._buffers = buffers
+        self._layers = [each.layer for each in layers]
+        self.targets = Targets([each.view for each in layers])
+
+    def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
+        sizes = self._buffers.sizes
+        which, offsets = checks.ask_locations(self._strategy, self._layers, pages, sizes)
+        yield Transfer(self.targets, rows, self._buffers, which[None], offsets)
+
+
+class ValuesSource:
+    def __init__(self, strategy: Strategy, target: CacheLayer) -> None:
+        self._strategy = strategy
+        self._target = target
+        self.targets = Targets(target.planes())
+
+    def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
+        layer = self._target.layer
+        step = max(1, VALUES_PER_CALL // layer.numel)
+        for first in range(0, len(pages), step):
+            some = slice(first, first + step)
+            values = checks.ask_values(self._strategy, layer, pages[some])
+            planes = encode_bank(values, self._target, HOST)
+            offsets = self.targets.page_bytes * torch.arange(len(values))
+            buffers = Buffers([plane.buffer for plane in planes])
+            which = torch.arange(len(planes))[:, None]
+            yield Transfer(self.targets, rows[some], buffers, which, offsets)
+
+
+def build_sources(strategy: Strategy, groups: Sequence[ResolvedGroup]) -> dict[int, list[Source]]:
+    """Each group's sources, after a dry run that finds what it can before a byte is written."""
+    if isinstance(strategy, RawStrategy):
+        buffers = Buffers(checks.ask_buffers(strategy))
+        return {each.group.index: [RawSource(strategy, buffers, each.layers)] for each in groups}
+
+    positions = torch.tensor([0, 1, 4097])
+    trial = Pages(block_ids=positions + 1, positions=positions, keys=positions * 7919)
+    banks = BankCache(strategy) if isinstance(strategy, BankStrategy) else None
+    problems = banks.problems if banks else []
+    by_group: dict[int, list[Source]] = {}
+    for each in groups:
+        sources = by_group[each.group.index] = []
+        pages = trial if each.group.is_positional else trial[:1]
+        if opaque := [layer for layer in each.layers if layer.codec.format == "opaque"]:
+            sources.append(ZeroSource(opaque))
+        encodable = [layer for layer in each.layers if layer.codec.format != "opaque"]
+        if banks and encodable:
+            sources.append(BankSource(banks, encodable))
+            next(sources[-1].transfers(pages.block_ids, pages))
+        else:
+            for layer in encodable:
+                problems += losses(checks.ask_values(strategy, layer.layer, pages), layer)
+                sources.append(ValuesSource(strategy, layer))
+    warn_of(problems)
+    return by_group

@@ -1,0 +1,105 @@
+"""What is decided and said once, at start-up."""
+
+from collections.abc import Sequence
+
+from kvfill.core.codec import dtype_name
+from kvfill.core.config import FillConfig
+from kvfill.core.resolver import CacheLayer, Group, ResolvedGroup
+from kvfill.log import logger
+from kvfill.plugins import RawStrategy, Strategy
+
+HEADINGS = ("group", "kind", "layers", "block", "kernel block", "dtype", "writes")
+
+
+def filled_at_startup(config: FillConfig, groups: Sequence[Group]) -> list[Group]:
+    if not (config.startup_fill and config.strategy.writes):
+        return []
+    return [group for group in groups if group.keeps_startup_fill and not group.skipped]
+
+
+def filled_for_each_request(config: FillConfig, groups: Sequence[Group]) -> list[Group]:
+    if not config.strategy.writes:
+        return []
+    groups = [group for group in groups if not group.skipped]
+    once = filled_at_startup(config, groups)
+    # Groups take blocks from one pool, so a state's block may since have held attention pages.
+    mixed = len({group.kind == "state" for group in groups}) > 1
+    return [group for group in groups if group not in once or (mixed and group.kind == "state")]
+
+
+def warn_of_config(strategy: Strategy, prefix_caching: bool) -> None:
+    fidelities = strategy.fidelities()
+    if "synthetic" in fidelities:
+        logger.warning(
+            "OUTPUTS ARE NOT MEANINGFUL. Prefill is skipped and strategy %r stands in for it: "
+            "use this engine only to measure speed.",
+            strategy.name,
+        )
+    elif "tiled" in fidelities:
+        logger.warning(
+            "OUTPUTS ARE NOT MEANINGFUL for prompts that were not recorded: they get tiled KV, "
+            "which has real values but is approximate."
+        )
+    if prefix_caching:
+        logger.warning(
+            "prefix caching is on. Equal prompts will share blocks, which flatters decode speed, "
+            "and filled blocks get cached. Pass --no-enable-prefix-caching to avoid both."
+        )
+
+
+def report_groups(config: FillConfig, resolved: Sequence[ResolvedGroup]) -> None:
+    groups = [each.group for each in resolved]
+    per_request = filled_for_each_request(config, groups)
+    rows: list[Sequence[object]] = [HEADINGS]
+    for each in resolved:
+        group = each.group
+        if not each.layers:
+            why = group.skipped or "no layer on this worker"
+            rows.append((group.index, group.kind, 0, group.block_size, "-", "-", f"nothing: {why}"))
+        alike: dict[tuple[str, str, str], int] = {}
+        for layer in each.layers:
+            kind = layer.layer.kind + (" (window)" if group.kind == "window" else "")
+            what = _what_is_written(config.strategy, layer)
+            if config.startup_fill and config.strategy.writes:
+                what += ", for each request" if group in per_request else ", at start-up"
+            key = kind, _stored_as(layer), what
+            alike[key] = alike.get(key, 0) + 1
+        sizes = group.block_size, each.kernel_block_size
+        rows += [(group.index, kind, n, *sizes, *rest) for (kind, *rest), n in alike.items()]
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    logger.info("KV groups\n%s", "\n".join(lines))
+    _warn_of_gaps(config.strategy, [layer for each in resolved for layer in each.layers])
+
+
+def _stored_as(layer: CacheLayer) -> str:
+    codec = layer.codec
+    if codec.format == "opaque":
+        return "packed"
+    return dtype_name(codec.dtype) + ("" if codec.is_elementwise else f" ({codec.format})")
+
+
+def _what_is_written(strategy: Strategy, layer: CacheLayer) -> str:
+    if not strategy.writes:
+        return "nothing"
+    if isinstance(strategy, RawStrategy) or layer.codec.format != "opaque":
+        return strategy.name
+    return "zeros (circular buffer)" if layer.layer.kind == "ring" else "zeros (no codec)"
+
+
+def _warn_of_gaps(strategy: Strategy, layers: Sequence[CacheLayer]) -> None:
+    if not strategy.writes:
+        codecs = {(each.codec.dtype, each.codec.is_elementwise or each.codec) for each in layers}
+        if len(codecs) > 1 or any(not each.layer.encoding["tokens_per_page"] for each in layers):
+            logger.warning(
+                "strategy %r writes nothing, and this model's groups keep different formats in "
+                "the same memory: stale bytes can read as NaN, which changes MoE routing.",
+                strategy.name,
+            )
+    elif any(_what_is_written(strategy, each) == "zeros (no codec)" for each in layers):
+        logger.warning(
+            "some layers are in a packed format that has no codec, so they get zeros and not "
+            "the values of strategy %r. `replay` works with any format.",
+            strategy.name,
+        )

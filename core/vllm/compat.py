@@ -1,0 +1,91 @@
+"""Every difference between the supported vLLM versions, found by feature and not by number."""
+
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+from kvfill.core.resolver import Group, GroupKind
+
+# Without this hook, the only sign of a sleep is that the scheduler is told to reset its cache.
+WORKERS_HEAR_OF_WAKING = hasattr(KVConnectorBase_V1, "restore_kv_caches")
+
+KINDS: dict[str, GroupKind] = {
+    "Mamba": "state",
+    "CircularBuffer": "ring",
+    "SlidingWindow": "window",
+    "ChunkedLocalAttention": "window",
+}
+
+
+def layer_specs(group: Any) -> dict[str, Any]:
+    """The spec of each of the group's layers on this worker."""
+    if hasattr(group, "kv_cache_specs"):
+        return dict(group.kv_cache_specs)
+    spec = group.kv_cache_spec
+    if hasattr(spec, "kv_cache_specs"):
+        # A layer that shares another's KV is named in the group but has no spec.
+        return {
+            name: each for name, each in spec.kv_cache_specs.items() if name in group.layer_names
+        }
+    return dict.fromkeys(group.layer_names, spec)
+
+
+def describe_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
+    """One entry for each of vLLM's groups, so that one with no cache shifts no index."""
+    dcp = vllm_config.parallel_config.decode_context_parallel_size
+    return [
+        _describe_group(index, group, kv_cache_config, dcp)
+        for index, group in enumerate(kv_cache_config.kv_cache_groups)
+    ]
+
+
+def _describe_group(index: int, group: Any, kv_cache_config: Any, dcp: int) -> Group:
+    # These hold even where the group has no layer on this pipeline stage.
+    if hasattr(group, "kv_cache_specs"):
+        sized, specs = group, list(group.distinct_specs)
+    else:
+        sized = group.kv_cache_spec
+        specs = list(getattr(sized, "kv_cache_specs", {"": sized}).values())
+    # The kind is in the manager's class, or in the spec's where groups do not name a manager.
+    manager = getattr(group, "manager_cls", None)
+    lineage = [
+        each.__name__.removesuffix("Manager").removesuffix("Spec")
+        for each in (manager or type(specs[0])).__mro__
+    ]
+    kind = next((KINDS[name] for name in lineage if name in KINDS), "full")
+
+    skipped = None
+    if not group.enable_kv_transfer:
+        skipped = "opts out of KV transfer"
+    elif "EncoderOnlyAttention" in lineage or not all(spec.has_layer_views for spec in specs):
+        skipped = "has no cache"
+
+    zeroed = kv_cache_config.needs_kv_cache_zeroing and getattr(
+        manager, "zeroes_new_blocks", kind != "state"
+    )
+    # Older Triton attention sets every per-token-head scale to 1 in its first forward pass.
+    rescaled = not WORKERS_HEAR_OF_WAKING and any(
+        hasattr(spec, "kv_quant_mode") and spec.kv_quant_mode.is_per_token_head for spec in specs
+    )
+    on_host = getattr(group, "host_resident", False)
+    return Group(
+        index=index,
+        kind=kind,
+        block_size=sized.block_size,
+        block_span=sized.block_size * (dcp if sized.dcp_sharded else 1),
+        num_blocks=kv_cache_config.hisparse_host_num_blocks
+        if on_host
+        else kv_cache_config.num_blocks,
+        skipped=skipped,
+        keeps_startup_fill=not (zeroed or rescaled or kind == "ring"),
+    )
+
+
+def state_alignment(spec: Any) -> int:
+    return int(getattr(spec, "state_alignment", 1))
+
+
+def refuses_external_kv(request: Any) -> bool:
+    if hasattr(request, "skip_reading_external_kv"):
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)

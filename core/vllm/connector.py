@@ -1,0 +1,133 @@
+"""vLLM's connector interface, which hands each call to the scheduler half or the worker half."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    SupportsHMA,
+)
+
+from kvfill.core.config import FillConfig, parse_config
+from kvfill.core.vllm.layers import resolve_groups
+from kvfill.core.vllm.metrics import FillPromMetrics, FillStats
+from kvfill.core.vllm.scheduler import FillMetadata, SchedulerHalf
+from kvfill.core.vllm.worker import WorkerHalf
+
+
+class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
+    """Tells the scheduler that a prompt is already computed, and fills its KV blocks."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._config = self.read_config(self._kv_transfer_config.kv_connector_extra_config)
+        self._worker: WorkerHalf | None = None
+        if role == KVConnectorRole.SCHEDULER:
+            self._scheduler = SchedulerHalf(self._config, vllm_config, kv_cache_config)
+
+    @classmethod
+    def read_config(cls, extra_config: object) -> FillConfig:
+        return parse_config(extra_config)
+
+    # vLLM calls these two while it builds its config, so a bad one fails before the model loads.
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        cls.read_config(kv_transfer_config.kv_connector_extra_config)
+        return super().kv_cache_access(kv_transfer_config)
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        cls.read_config(extra_config)
+        return False
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    # The scheduler's calls
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.arrive(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        return False  # The default goes by what a client sent.
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int, bool]:
+        return self._scheduler.tokens_on_offer(request, num_computed_tokens), False
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(self._kv_cache_config.transfer_group_ids)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.admit(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> FillMetadata:
+        return self._scheduler.build_metadata(scheduler_output)
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.finish(request)
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: Any
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished(request, block_ids)
+
+    def reset_cache(self) -> bool:
+        self._scheduler.note_cache_reset(blocks_in_use=self._block_pool.get_usage() > 0)
+        return True
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._block_pool = gpu_block_pool
+
+    # The workers' calls
+
+    def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
+        self._groups = resolve_groups(self._vllm_config, self._kv_cache_config, kv_caches)
+        self._worker = WorkerHalf(self._config, self._vllm_config, self._groups)
+
+    def restore_kv_caches(self) -> None:
+        if self._worker:
+            self._worker.fill_whole_cache()
+
+    def bind_connector_metadata(self, connector_metadata: FillMetadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        # Here, because in a step with nothing to load `start_load_kv` follows the forward pass.
+        if connector_metadata.redo_startup_fill:
+            self.restore_kv_caches()
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        assert self._worker is not None, "vLLM registers the caches before the first step"
+        self._worker.fill(self._get_connector_metadata().plans)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """The fill is on the forward pass's own stream, ahead of it."""
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """Nothing is saved."""
+
+    def wait_for_save(self) -> None:
+        """Nothing is saved."""
+
+    # Metrics
+
+    def get_kv_connector_stats(self) -> FillStats | None:
+        if self.role == KVConnectorRole.SCHEDULER:
+            return self._scheduler.stats.take()
+        return self._worker.take_stats() if self._worker else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> FillStats:
+        stats = FillStats()
+        stats.data.update(data or {})
+        return stats
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> FillPromMetrics:
+        return FillPromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)

@@ -1,0 +1,1 @@
+"""The built-in strategies, found through the same entry point as any other."""
