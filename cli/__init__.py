@@ -1,0 +1,1 @@
+"""The `kvfill` command."""

@@ -1,0 +1,104 @@
+"""Arguments that several commands share."""
+
+import math
+import os
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+
+from kvfill.cli.text import parse_json
+from kvfill.errors import KVFillError
+
+UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        match = re.fullmatch(r"([0-9]{1,12})([km]?)", text.strip().lower())
+        if not match or int(match[1]) * UNITS[match[2]] < least:
+            raise ArgumentTypeError(
+                f"{text!r} is not a whole number of {least} or more, such as 512 or 2k"
+            )
+        return int(match[1]) * UNITS[match[2]]
+
+    return count
+
+
+def list_of(parse: Callable[[str], int]) -> Callable[[str], list[int]]:
+    return lambda text: list(dict.fromkeys(map(parse, text.split(","))))
+
+
+def positive_number(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def strategy_choice(text: str) -> object:
+    """A name or JSON, as the connector's `strategy` key takes it."""
+    try:
+        return parse_json(text, repr(text)) if text.lstrip().startswith(("{", '"')) else text
+    except KVFillError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def output_file(text: str) -> Path:
+    """A path that can be written, which is found out before the engine starts."""
+    path = Path(text).expanduser()
+    existed = os.path.lexists(path)
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise ArgumentTypeError(f"cannot write {path}: {error.strerror}") from None
+    if not existed:
+        path.unlink()
+    return path
+
+
+def add_engine_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
+    parser.add_argument("--verbose", action="store_true", help="show vLLM's own log")
+    parser.set_defaults(engine_flags=[])
+    parser.epilog = "Any other flag, given after MODEL, goes to vLLM as in `vllm serve`."
+
+
+def add_prompt_arguments(parser: ArgumentParser, count: int | None) -> None:
+    parser.add_argument(
+        "--prompts",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="JSON Lines, ShareGPT JSON, or a text file or folder",
+    )
+    parser.add_argument(
+        "--context", type=at_least(2), metavar="TOKENS", help="cut prompts to this length"
+    )
+    parser.add_argument(
+        "--count",
+        type=at_least(1),
+        metavar="N",
+        help=f"use the first N prompts (default: {f'up to {count}' if count else 'all'})",
+    )
+
+
+def add_timing_arguments(parser: ArgumentParser, least_repeats: int, repeats: int) -> None:
+    parser.add_argument(
+        "--output-len",
+        type=at_least(2),
+        default=32,
+        metavar="TOKENS",
+        help="tokens that each request generates (default: 32)",
+    )
+    parser.add_argument(
+        "--repeats",
+        type=at_least(least_repeats),
+        default=repeats,
+        metavar="N",
+        help=f"runs of each measurement (default: {repeats})",
+    )
+    parser.add_argument("--json", type=output_file, metavar="FILE", help="write the results")
+    parser.add_argument("--html", type=output_file, metavar="FILE", help="write a report")

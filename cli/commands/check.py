@@ -1,0 +1,77 @@
+"""Validate a connector config without loading a model, and print the line to paste."""
+
+import json
+import shlex
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from kvfill.cli.text import parse_json
+from kvfill.errors import KVFillError
+
+EXTRA = "kv_connector_extra_config"
+MODULE = "kv_connector_module_path"
+# The fields of vLLM's KVTransferConfig, listed here because importing vLLM takes many seconds.
+TRANSFER_KEYS = [
+    *("kv_connector", "kv_role", EXTRA, MODULE, "engine_id", "kv_buffer_device", "kv_port"),
+    *("enable_permute_local_kv", "kv_load_failure_policy"),
+]
+ROLES = ("kv_both", "kv_consumer", "kv_producer")
+OUR_MODULES = ("kvfill", "kvfill.core.vllm.connector")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "config",
+        metavar="JSON|FILE",
+        help="a whole --kv-transfer-config, or only its extra config, as JSON or YAML",
+    )
+
+
+def run(args: Namespace) -> None:
+    from kvfill.cli.config_files import read_config
+
+    config = _object(read_config(args.config), "the config")
+    for key in ("kv-transfer-config", "kv_transfer_config"):  # as in `vllm serve --config`
+        if isinstance(inner := config.get(key, config), str):
+            inner = parse_json(inner, key)
+        config = _object(inner, key)
+    if not config.keys() & set(TRANSFER_KEYS):
+        config = {"kv_connector": "KVFillConnector", "kv_role": "kv_both", EXTRA: config}
+    if not _check_connector(config):
+        raise KVFillError(
+            f"'kv_connector' must be \"KVFillConnector\", not {config.get('kv_connector')!r}; to "
+            f'use kvfill under the name "DecodeBenchConnector", add "{MODULE}": "kvfill"'
+        )
+    print(f"--kv-transfer-config {shlex.quote(json.dumps(config, default=str))}")
+
+
+def _check_connector(config: dict[str, Any]) -> bool:
+    """Whether kvfill is, or is among, the connectors that this config names."""
+    from kvfill.core.config import parse_config
+    from kvfill.plugins.options import unknown_key
+
+    for key in config:
+        if key not in TRANSFER_KEYS:
+            raise KVFillError(f"--kv-transfer-config: {unknown_key(key, TRANSFER_KEYS)}")
+    if config.get("kv_role") not in ROLES:
+        raise KVFillError(
+            f"'kv_role' must be one of {', '.join(ROLES)}, not {config.get('kv_role')!r}"
+        )
+    name, module, extra = config.get("kv_connector"), config.get(MODULE), config.get(EXTRA, {})
+    if name == "MultiConnector":
+        children = _object(extra, EXTRA).get("connectors")
+        if not isinstance(children, list):
+            raise KVFillError("MultiConnector needs a list of 'connectors'")
+        return sum(_check_connector(_object(child, "a connector")) for child in children) > 0
+    if name == "KVFillConnector" and module not in (None, *OUR_MODULES):
+        raise KVFillError(f'{MODULE!r} must be "kvfill", or be left out, not {module!r}')
+    if name == "KVFillConnector" or (name == "DecodeBenchConnector" and module == "kvfill"):
+        parse_config(extra)
+        return True
+    return False
+
+
+def _object(value: object, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise KVFillError(f"{what} must be an object of keys and values")
+    return value

@@ -1,0 +1,54 @@
+"""Reads a config that is given inline or in a file, as JSON or YAML."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kvfill.cli.text import parse_json, read_text, without_repeats
+from kvfill.errors import KVFillError
+
+MAX_CONFIG_BYTES = 1 << 20
+MAX_DEPTH = 32
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        return without_repeats(
+            [(str(key), value) for key, value in self.construct_pairs(node, deep)]  # type: ignore[no-untyped-call]
+        )
+
+
+# YAML 1.1 takes 1e-3 for a word.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]*[0-9]\.?[eE][-+]?[0-9]+$"), "-+0123456789."
+)
+
+
+def read_config(given: str) -> Any:
+    where, text = "the config", given
+    if os.path.exists(os.path.expanduser(given)) or not re.search(r"[{\[]|:\s", given):
+        where, text = given, read_text(Path(given).expanduser(), MAX_CONFIG_BYTES)
+    if not text.strip():
+        raise KVFillError(f"{where} is empty")
+    if where.lower().endswith(".json") or re.match(r'\s*\{\s*["}]', text):
+        if not where.lower().endswith((".yaml", ".yml")):
+            return parse_json(text, where)
+    return _parse_yaml(text, where)
+
+
+def _parse_yaml(text: str, where: str) -> Any:
+    try:
+        depth = 0
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise ValueError(f"nested too deeply: the limit is {MAX_DEPTH} levels")
+            if isinstance(event, yaml.AliasEvent):  # A few of them can expand to gigabytes.
+                raise ValueError("aliases are not supported; write the value out")
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise KVFillError(f"{where}: not valid YAML: {error}") from None

@@ -1,0 +1,71 @@
+"""Runs real prefills on an engine and adds their KV to a recording."""
+
+import shutil
+from collections.abc import Sequence
+
+import vllm
+
+import kvfill
+from kvfill.cli.engine import Engine
+from kvfill.cli.terminal import Screen, size_text
+from kvfill.core.recording.errors import RecordingError
+from kvfill.core.recording.folder import RecordingFolder
+from kvfill.core.recording.manifest import MAX_PROMPTS
+from kvfill.core.recording.page_file import file_size, prompt_id, token_bytes
+from kvfill.core.vllm.identity import revision
+
+# For each file: its last block on disk, and its lines in the old manifest and the new one.
+FILE_OVERHEAD = 8192
+
+
+def record_prompts(
+    engine: Engine, folder: RecordingFolder, prompts: Sequence[list[int]], screen: Screen
+) -> int:
+    """Record those that are missing or damaged, and return how many that was."""
+    identities, ranks = zip(*engine.on_connectors("describe"), strict=True)
+    model = engine.config.model_config
+    source = {"model": model.model, "revision": revision(model)}
+    source |= {"vllm": vllm.__version__, "kvfill": kvfill.__version__}
+    folder.begin(source, identities[0], list(ranks))
+
+    wanted = {prompt_id(token_bytes(prompt)): prompt for prompt in prompts}
+    missing = {}
+    for key, prompt in wanted.items():
+        damage = folder.damage(key) if key in folder else None
+        if damage:
+            screen.say(f"Recording a prompt again, because {damage}.")
+        if damage or key not in folder:
+            missing[key] = prompt
+    if len(folder) + sum(key not in folder for key in missing) > MAX_PROMPTS:
+        raise RecordingError(f"a recording holds at most {MAX_PROMPTS} prompts; use --count")
+
+    size = sum(file_size(layers, len(prompt)) for prompt in missing.values() for layers in ranks)
+    screen.say(
+        f"{len(missing)} prompts to record, {len(wanted) - len(missing)} already there. "
+        f"Expected size: {size_text(size)}."
+    )
+    free = shutil.disk_usage(folder.folder).free
+    if size + FILE_OVERHEAD * len(missing) * len(ranks) > free:
+        raise RecordingError(
+            f"not enough disk space in {folder.folder}: the recording needs {size_text(size)}, "
+            f"and {size_text(free)} is free"
+        )
+
+    engine.connector.recording = True
+    with screen.progress("Recording", len(missing)) as bar:
+        for key, prompt in missing.items():
+            engine.on_connectors("begin_prompt", folder.staging, prompt)
+            # A recurrent state must stop before the last token. Forcing that token as the output
+            # matters to draft layers, whose KV at a position depends on the next token.
+            for _ in engine.generate([prompt[:-1]], 1, allowed_token_ids=prompt[-1:]):
+                pass
+            files = engine.on_connectors("finish_prompt")
+            if failures := [file for file in files if isinstance(file, str)]:
+                raise RecordingError(
+                    f"cannot record into {folder.folder}: {failures[0]}. "
+                    f"Its {len(folder)} finished prompts are kept"
+                )
+            folder.add(key, len(prompt), files)
+            bar.advance()
+    engine.connector.recording = False
+    return len(missing)
