@@ -33,9 +33,10 @@ def read_config(given: str) -> Any:
         where, text = given, read_text(Path(given).expanduser(), MAX_CONFIG_BYTES)
     if not text.strip():
         raise KVFillError(f"{where} is empty")
-    if where.lower().endswith(".json") or re.match(r'\s*\{\s*["}]', text):
-        if not where.lower().endswith((".yaml", ".yml")):
-            return parse_json(text, where)
+    suffix = Path(where).suffix.lower()
+    looks_like_json = re.match(r'\s*\{\s*["}]', text) and suffix not in (".yaml", ".yml")
+    if suffix == ".json" or looks_like_json:
+        return parse_json(text, where)
     return _parse_yaml(text, where)
 
 

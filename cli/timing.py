@@ -1,5 +1,6 @@
 """Runs one batch, and times the steps in which all of it is decoding."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -66,7 +67,7 @@ def run_batch(
     run.preemptions, run.counts = engine.preemptions, dict(engine.counts)
 
     timed = marks[min(WARM_UP_STEPS, len(marks) // 4) :]
-    run.step_ms = [(b[0] - a[0]) * 1000 for a, b in zip(timed, timed[1:], strict=False)]
+    run.step_ms = [(b[0] - a[0]) * 1000 for a, b in itertools.pairwise(timed)]
     if run.step_ms:
         run.tokens_per_step = (timed[-1][1] - timed[0][1]) / (timed[-1][2] - timed[0][2])
     return run

@@ -1,4 +1,4 @@
-"""Turns a prompt file into the tokens that a server would see, and checks them against the model."""
+"""Turns a prompt file into the tokens that a server would see, and checks them."""
 
 import itertools
 from collections.abc import Callable, Iterator

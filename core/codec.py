@@ -87,7 +87,7 @@ class Codec:
         return [torch.cat([fields[field] for field in plane], dim=-1) for plane in planes]
 
     def decode(self, pages: torch.Tensor) -> torch.Tensor:
-        """Raw pages `[count, heads, tokens, bytes]` as floats `[count, heads, tokens, channels]`."""
+        """Raw pages `[count, heads, tokens, bytes]` as floats `[..., channels]`."""
         sections, planes = self._layout
         count, heads, tokens, _ = pages.shape
         fields: dict[Field, torch.Tensor] = {}

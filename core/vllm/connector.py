@@ -78,11 +78,12 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
         return self.request_finished(request, block_ids)
 
     def reset_cache(self) -> bool:
-        self._scheduler.note_cache_reset(blocks_in_use=self._block_pool.get_usage() > 0)
+        self._scheduler.note_cache_reset()
         return True
 
-    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._block_pool = gpu_block_pool
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._scheduler.bind(kv_cache_manager)
 
     # The workers' calls
 

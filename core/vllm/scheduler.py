@@ -59,6 +59,7 @@ class SchedulerHalf:
         groups = compat.describe_groups(vllm_config, kv_cache_config)
         self._groups = filled_for_each_request(config, groups)
         self._has_state = any(not group.is_positional for group in self._groups)
+        self._state_groups = sum(group.kind == "state" for group in groups)
         self._plan = PlanBuilder()
         self._warned: set[object] = set()
         self._redo_startup_fill = False
@@ -68,7 +69,16 @@ class SchedulerHalf:
             config.strategy.start_scheduler()
         warn_of_config(config.strategy, prefix_caching)
 
+    def bind(self, manager: Any) -> None:
+        self._block_pool = manager.block_pool
+        if manager.enable_caching:
+            # When a load ends on a block boundary, vLLM takes two blocks for each recurrent group
+            # after checking for one, and dies if the second is not there.
+            manager.watermark_blocks = max(manager.watermark_blocks, self._state_groups)
+
     def arrive(self, request: Any) -> None:
+        if not isinstance(request.kv_transfer_params, dict):
+            request.kv_transfer_params = None  # The scheduler reads it next, and would raise.
         offer = self._track(request).offer
         if self._guards_exact_kv and offer.tokens and offer.fidelity != "exact":
             # Otherwise an exact request could take approximate blocks from the prefix cache.
@@ -130,8 +140,9 @@ class SchedulerHalf:
         tracked = self.requests.pop(request.request_id, None)
         return {"kvfill": asdict(tracked.receipt)} if tracked else None
 
-    def note_cache_reset(self, blocks_in_use: bool) -> None:
+    def note_cache_reset(self) -> None:
         """A sleep frees every block and then resets the cache."""
+        blocks_in_use = self._block_pool.get_usage() > 0
         if self._config.startup_fill and not (compat.WORKERS_HEAR_OF_WAKING or blocks_in_use):
             self._redo_startup_fill = True
 

@@ -69,6 +69,7 @@ class SteeredConnector(KVFillConnector):
             return str(error)
         if in_scheduler:
             self._scheduler = self._halves[key]
+            self._scheduler.bind(self._kv_cache_manager)
         else:
             self._worker = self._halves[key]
         return None

@@ -50,7 +50,7 @@ def _memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 @intrinsic
 def _stream_line(_: Any, target: Any, source: Any) -> Any:
-    """A non-temporal store: unlike a plain one, it does not first read the line that it replaces."""
+    """A non-temporal store, which does not first read the line that it replaces."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         line = ir.VectorType(_I64, LINE // 8).as_pointer()

@@ -1,0 +1,80 @@
+"""Strategies that tests select as `tests.support.plugins:Name`."""
+
+import torch
+
+from kvfill.plugins import BankStrategy, Offer, Strategy
+
+
+def pattern(layer):
+    """Values that differ by token, head and channel."""
+    generator = torch.Generator().manual_seed(layer.numel)
+    return torch.randn(layer.shape, generator=generator) * 3
+
+
+class Patterned(Strategy):
+    name = "patterned"
+
+    def values(self, layer, pages):
+        scales = (pages.positions + 1.0).view(-1, *[1] * len(layer.shape))
+        return pattern(layer) * scales
+
+
+class PatternedBank(BankStrategy):
+    name = "patterned-bank"
+
+    def bank(self, layer):
+        return torch.stack([pattern(layer) * scale for scale in (1, 2, 3)])
+
+    def pick(self, layers, pages):
+        return (pages.positions % 3).expand(len(layers), -1)
+
+
+class Half(Patterned):
+    name = "half"
+
+    def offer(self, request):
+        return Offer(request.fillable // 2)
+
+
+class Moody(Patterned):
+    name = "moody"
+
+    def offer(self, request):
+        return Offer(request.fillable // (len(request.prompt) % 2))
+
+
+class WrongShape(Strategy):
+    name = "wrong-shape"
+
+    def values(self, layer, pages):
+        return torch.zeros(len(pages), 3)
+
+
+class WrongDtype(Strategy):
+    name = "wrong-dtype"
+
+    def values(self, layer, pages):
+        return torch.zeros(len(pages), *layer.shape, dtype=torch.int32)
+
+
+class NanBank(PatternedBank):
+    name = "nan-bank"
+
+    def bank(self, layer):
+        bank = super().bank(layer)
+        bank.view(-1)[-5] = torch.nan
+        return bank
+
+
+class WildPick(PatternedBank):
+    name = "wild-pick"
+
+    def pick(self, layers, pages):
+        return pages.positions.expand(len(layers), -1)
+
+
+class LateWildPick(PatternedBank):
+    name = "late-wild-pick"
+
+    def pick(self, layers, pages):
+        return torch.where(pages.positions == 2, -1, 0).expand(len(layers), -1)
