@@ -3,21 +3,13 @@
 import pytest
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from torch.utils._python_dispatch import TorchDispatchMode
+from benchmarks.measuring import calls_in
 from vllm import PoolingParams
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from kvfill.plugins import inputs
 from tests.support import groups as kv
 from tests.support.rig import Rig, make_config, prompt_of
-
-
-class CountedCalls(TorchDispatchMode):
-    calls = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.calls += 1
-        return function(*args, **kwargs or {})
 
 
 def held_requests(rig):
@@ -266,11 +258,7 @@ def test_torch_calls_do_not_grow_with_requests_and_an_idle_step_makes_none(strat
         rig = Rig([kv.attention(), kv.mamba()], {"strategy": strategy}, num_blocks=2048)
         for _ in range(requests):
             rig.add(40)
-        counts = []
-        for _ in range(2):
-            with CountedCalls() as counted:
-                rig.step()
-            counts.append(counted.calls)
+        counts = [calls_in(rig.step), calls_in(rig.step)]
         assert rig.worker._worker._filler.writer.launches == 1
         return counts
 

@@ -1,0 +1,84 @@
+"""kvfill's worker half for a workload. Each function returns a step, and its writer."""
+
+import numpy as np
+import torch
+
+from kvfill.core.codec import Codec, dtype_name
+from kvfill.core.config import build_strategy
+from kvfill.core.filler import Filler
+from kvfill.core.plan import PlanBuilder
+from kvfill.core.recording.folder import RecordingFolder
+from kvfill.core.recording.manifest import RecordedLayer
+from kvfill.core.recording.page_file import PageFileWriter, prompt_id, token_bytes
+from kvfill.core.resolver import CacheLayer, Group, ResolvedGroup
+from kvfill.plugins import Cache, Layer, Request
+
+
+def describe(workload):
+    shape, resolved = workload.shape, []
+    for index, (_, views) in enumerate(workload.groups):
+        span = None if index else shape.block_size
+        layers = []
+        for number, view in enumerate(views):
+            if index:
+                page, dtype = shape.states[number % len(shape.states)]
+                codec = Codec("plain", dtype, int(np.prod(page)))
+            else:
+                page = shape.block_size, shape.heads, shape.channels
+                codec = Codec("plain", torch.bfloat16, shape.key_channels, shape.value_channels)
+            kind = "state" if index else "attention"
+            encoding = dict.fromkeys(RecordedLayer.model_fields) | vars(codec)
+            encoding |= {"kind": kind, "shape": list(page), "page_shape": list(view.shape[1:])}
+            encoding |= {"dtype": dtype_name(codec.dtype), "tokens_per_page": span}
+            layer = Layer(
+                name=f"group{index}.{number}",
+                kind=kind,
+                shape=page,
+                dtype=codec.dtype,
+                encoding=encoding,
+                page_bytes=view[0].numel(),
+            )
+            layers.append(CacheLayer(layer, codec, view))
+        sizes = shape.block_size, shape.block_size, workload.num_blocks
+        resolved.append(ResolvedGroup(Group(index, "state" if index else "full", *sizes), layers))
+    return resolved
+
+
+def prompts_of(workload):
+    length = workload.groups[0][0].shape[1] * workload.shape.block_size + 1
+    return [[request] * length for request in range(workload.requests)]
+
+
+def record(workload, folder):
+    """A recording of the workload's prompts, with random bytes for pages."""
+    layers = {
+        each.layer.name: RecordedLayer.model_validate(each.layer.encoding)
+        for group in describe(workload)
+        for each in group.layers
+    }
+    prompts = prompts_of(workload)
+    most = max(layer.bytes_for(len(prompts[0])) for layer in layers.values())
+    noise = torch.randint(256, (most,), dtype=torch.uint8)
+    with RecordingFolder(folder) as recording:
+        recording.begin({}, {}, [layers])
+        for prompt in prompts:
+            file = PageFileWriter(recording.staging, 0, layers, prompt)
+            for name, layer in layers.items():
+                file.write(
+                    name, 0, noise[: layer.bytes_for(len(prompt))].view(-1, *layer.page_shape)
+                )
+            recording.add(prompt_id(token_bytes(prompt)), len(prompt), [file.finish()])
+
+
+def start(workload, choice):
+    strategy, groups = build_strategy(choice), describe(workload)
+    strategy.start_scheduler()
+    cache = Cache(layers=[each.layer for group in groups for each in group.layers])
+    filler, plan = Filler(strategy, groups, cache), PlanBuilder()
+    for request, prompt in enumerate(prompts_of(workload)):
+        key = strategy.offer(Request(prompt=prompt)).key
+        for group, (blocks, _) in zip(groups, workload.groups, strict=True):
+            block_ids = blocks[request].numpy().astype(np.int32)
+            plan.add(group.group, 0, block_ids, request if key is None else key)
+    plans = plan.take()
+    return lambda: filler.fill(plans), filler.writer

@@ -1,0 +1,187 @@
+"""Replay on the real scheduler and allocator, from recordings of noise."""
+
+import pytest
+import torch
+
+from kvfill.core.recording.manifest import RecordedLayer
+from kvfill.core.vllm.identity import identity
+from kvfill.errors import KVFillError
+from tests.support import groups as kv
+from tests.support.recordings import noise, write_recording
+from tests.support.rig import LAYOUTS, Rig, interface, prompt_of
+
+PROMPT = prompt_of(100)
+
+
+@pytest.fixture
+def replay(tmp_path):
+    """Records PROMPT for some groups, and returns a config that replays it."""
+
+    def replay(groups=None, prompts=(PROMPT,), **options):
+        rig = Rig(groups)
+        layers = {
+            each.layer.name: each.layer.encoding for g in rig.worker._groups for each in g.layers
+        }
+        write_recording(tmp_path, prompts, [layers], identity(rig.config))
+        return {"strategy": {"name": "replay", "path": str(tmp_path), **options}}
+
+    return replay
+
+
+def assert_holds(rig, request, pages, group=0, first=0, prompt=PROMPT):
+    """The request's pages from `first` on are these pages of the recorded prompt."""
+    resolved = rig.worker._groups[group]
+    rows = resolved.pages_of(torch.tensor(rig.table(request, group)))[first : first + len(pages)]
+    for each in resolved.layers:
+        recorded = noise(prompt, 0, each.layer.name, RecordedLayer(**each.layer.encoding))
+        assert torch.equal(each.view[rows], recorded[list(pages)])
+
+
+def receipt_of(rig, request):
+    rig.run()
+    receipt = rig.receipts[request.request_id]
+    return receipt["fidelity"], receipt["tokens_filled"], receipt["tokens_computed"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_recorded_prompt_gets_its_pages_in_any_layout_and_blocks(layout, replay):
+    rig = Rig(extra=replay(prompts=[prompt_of(50, 1), PROMPT]), layout=layout, num_blocks=40)
+    other, request = rig.add(prompt_of(50, 1)), rig.add(PROMPT)
+    rig.step()
+    rig.assert_wrote({0: rig.table(other) + rig.table(request)})
+    assert_holds(rig, request, range(7))
+    assert_holds(rig, other, range(4), prompt=prompt_of(50, 1))
+    assert receipt_of(rig, request) == ("exact", 99, 0)
+
+
+def test_another_manager_block_size_over_the_same_kernel_blocks_carries_over(replay):
+    rig = Rig([kv.attention(block_size=64).changed(kernel_block_size=16)], replay())
+    request = rig.add(PROMPT)
+    rig.step()
+    assert_holds(rig, request, range(7))
+
+
+def test_a_prefix_is_exact_without_recurrent_state(replay):
+    rig = Rig([kv.attention(), kv.window()], replay([kv.attention(), kv.window()]))
+    request = rig.add(PROMPT[:70])
+    rig.step()
+    assert_holds(rig, request, range(5))
+    assert_holds(rig, request, [2, 3, 4], group=1, first=2)
+    assert receipt_of(rig, request) == ("exact", 69, 0)
+
+
+@pytest.mark.parametrize(("length", "fidelity"), [(100, "exact"), (70, "tiled")])
+def test_with_recurrent_state_only_the_whole_prompt_is_exact(length, fidelity, replay):
+    groups = [kv.attention(), kv.mamba()]
+    rig = Rig(groups, replay(groups))
+    request = rig.add(PROMPT[:length])
+    rig.step()
+    assert_holds(rig, request, [0], group=1)
+    assert receipt_of(rig, request) == (fidelity, length - 1, 0)
+
+
+def test_it_replays_on_top_of_a_local_prefix_hit(replay):
+    rig = Rig(extra=replay(), prefix_caching=True)
+    rig.add(PROMPT[:40])
+    rig.step()
+    request = rig.add(PROMPT)
+    rig.step()
+    assert_holds(rig, request, range(7))
+    assert receipt_of(rig, request) == ("exact", 99 - 32, 0)
+
+
+def test_an_exact_request_never_takes_tiled_blocks_from_the_prefix_cache(replay):
+    rig = Rig(extra=replay(), prefix_caching=True)
+    tiled = rig.add(PROMPT[:40] + prompt_of(30, 9))
+    rig.step()
+    request = rig.add(PROMPT)
+    rig.step()
+    assert not set(rig.table(tiled)) & set(rig.table(request))
+    assert receipt_of(rig, request) == ("exact", 99, 0)
+
+
+def test_another_prompt_is_tiled_from_the_full_pages(replay, log):
+    extra = replay(prompts=[[1, 2, 3], PROMPT])
+    log.clear()
+    rig = Rig(extra=extra)
+    requests = [rig.add(230) for _ in range(4)]
+    rig.step()
+    for request in requests:
+        assert_holds(rig, request, [page % 6 for page in range(15)])
+    assert receipt_of(rig, requests[0]) == ("tiled", 229, 0)
+    assert rig.metrics["requests_filled:tiled"] == 4
+    assert sum("approximate" in line for line in log) == 1
+
+
+def test_another_prompt_can_be_left_to_the_engine(replay, log):
+    extra = replay(on_miss="prefill")
+    log.clear()
+    rig = Rig(extra=extra)
+    request = rig.add(230)
+    assert receipt_of(rig, request) == (None, 0, 229)
+    rig.assert_wrote({})
+    assert rig.metrics["requests_not_filled:not_offered"] == 1
+    assert not any("NOT MEANINGFUL" in line for line in log)
+
+
+def test_a_lora_request_is_never_exact(replay):
+    from vllm.lora.request import LoRARequest
+
+    rig = Rig(extra=replay())
+    request = rig.add(PROMPT, lora_request=LoRARequest("adapter", 1, "adapter"))
+    assert receipt_of(rig, request)[0] == "tiled"
+
+
+def test_after_a_preemption_only_the_generated_part_is_recomputed(replay):
+    rig = Rig(extra=replay())
+    request = rig.add(PROMPT, max_tokens=30)
+    for _ in range(20):
+        rig.step()
+    rig.preempt_all()
+    rig.poison()
+    assert rig.step().num_scheduled_tokens == {request.request_id: 21}
+    assert_holds(rig, request, range(7))
+    assert receipt_of(rig, request) == ("exact", 198, 20)
+
+
+def test_a_format_with_no_codec_replays_byte_for_byte(replay):
+    mode = interface.KVQuantMode.NVFP4
+    groups = [kv.attention(dtype=torch.uint8, kv_quant_mode=mode, state_content_bytes=9)]
+    rig = Rig(groups, replay(groups))
+    request = rig.add(PROMPT)
+    rig.step()
+    assert_holds(rig, request, range(7))
+
+
+@pytest.mark.parametrize(
+    ("engine", "message"),
+    [
+        (
+            {"groups": [kv.attention(dtype=torch.half)]},
+            "dtype is 'bfloat16' in the .* 'float16' here",
+        ),
+        ({"groups": [kv.attention(block_size=32)]}, "kernel_block_size is 16 in the .* 32 here"),
+        ({"groups": [kv.attention(layers=3)]}, "model.layers.02.attn is absent in the recording"),
+        ({"parallel": {"tensor_parallel_size": 2}}, "tensor_parallel_size is 1 in the .* 2 here"),
+    ],
+)
+def test_a_mismatch_stops_the_start_and_shows_both_values(engine, message, replay):
+    extra = replay()
+    with pytest.raises(KVFillError, match=message):
+        Rig(extra=extra, **engine)
+
+
+def test_checksums_are_verified_at_start_up_unless_that_is_turned_off(replay, tmp_path):
+    extra = replay()
+    (path,) = tmp_path.glob("pages/*")
+    path.write_bytes(path.read_bytes()[:-1] + b"\xff")
+    with pytest.raises(KVFillError, match="fails its checksum"):
+        Rig(extra=extra)
+    rig = Rig(extra={"strategy": extra["strategy"] | {"verify": False}})
+    assert receipt_of(rig, rig.add(PROMPT))[0] == "exact"
+
+
+def test_startup_fill_is_refused(replay):
+    extra = replay() | {"startup_fill": True}
+    with pytest.raises(ValueError, match="'startup_fill' needs a synthetic strategy"):
+        Rig(extra=extra)
