@@ -1,11 +1,8 @@
 """Run from the top of the repository, as `python -m benchmarks.NAME`."""
 
 import importlib.util
-import os
 import sys
 from pathlib import Path
-
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 # A borrowed GPU machine may have nothing but torch and Triton, and no way to install kvfill.
 if importlib.util.find_spec("kvfill") is None:

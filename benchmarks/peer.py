@@ -12,7 +12,7 @@ def start(workload, strategy):
     # Not before `tests`, which chooses vLLM's platform.
     from vllm.distributed.kv_transfer.kv_connector.v1 import decode_bench_connector as peer
 
-    logging.getLogger("vllm.distributed").setLevel(logging.ERROR)
+    logging.getLogger("vllm").setLevel(logging.ERROR)
     shape = workload.shape
     sizes = {"block_size": shape.block_size, "num_kv_heads": shape.heads}
     sizes |= {"head_size": shape.key_channels, "head_size_v": shape.value_channels}

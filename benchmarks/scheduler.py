@@ -1,13 +1,14 @@
 """What admitting long requests costs the scheduler half, beside vLLM's own share. Needs vLLM."""
 
 import gc
+import logging
 import pickle
 import statistics
 import time
 
-from tests.support.rig import Rig, prompt_of
-
 from benchmarks.measuring import print_headings, print_row
+from tests.support.rig import Rig
+from tests.support.tokens import prompt_of
 
 CONTEXT = 128 << 10
 HOOKS = (
@@ -46,6 +47,7 @@ def measure(strategy, count):
 
 
 def main():
+    logging.disable(logging.WARNING)
     print_headings(
         *("strategy", "requests of 128k", "kvfill ms", "vLLM scheduling ms"),
         *("vLLM block hashing ms", "kvfill / scheduling"),

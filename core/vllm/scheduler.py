@@ -1,5 +1,6 @@
 """The scheduler half: which requests are filled, and which of their blocks."""
 
+from array import array
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -180,10 +181,9 @@ class SchedulerHalf:
             if columns.stop > len(table):
                 self._warn_once(_too_few_blocks(group))
                 continue
-            block_ids = [block.block_id for block in table[columns.start : columns.stop]]
-            self._plan.add(
-                group, columns.start, np.fromiter(block_ids, np.int32, len(block_ids)), key
-            )
+            wanted = table[columns.start : columns.stop]
+            block_ids = array("I", [block.block_id for block in wanted])
+            self._plan.add(group, columns.start, np.frombuffer(block_ids, np.int32), key)
 
     def _count_resumption(self, receipt: Receipt, supplied: int, computed: int) -> None:
         if supplied:

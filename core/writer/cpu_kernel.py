@@ -7,6 +7,7 @@ from typing import Any
 import numba
 import torch
 from llvmlite import ir
+from llvmlite.binding import ffi
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -20,6 +21,10 @@ MIN_UNALIGNED_STREAM = 1024
 MIN_BYTES_PER_THREAD = 1 << 20
 
 _I64 = ir.IntType(64)
+
+# As it starts, vLLM 0.32's CPU worker reads `vars()` of every module's globals, and dies on this
+# proxy's answer. Without this, importing numba would break the process's next engine.
+getattr(ffi.lib, "_fntab", {})["__dict__"] = {}
 
 
 @intrinsic

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from tests.support import groups as kv
-from tests.support.rig import LAYOUTS, Rig, prompt_of
+from tests.support.rig import LAYOUTS, Rig
+from tests.support.tokens import prompt_of
 
 PROMPT = prompt_of(100)
 

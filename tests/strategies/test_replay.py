@@ -8,7 +8,8 @@ from kvfill.core.vllm.identity import identity
 from kvfill.errors import KVFillError
 from tests.support import groups as kv
 from tests.support.recordings import noise, write_recording
-from tests.support.rig import LAYOUTS, Rig, interface, prompt_of
+from tests.support.rig import LAYOUTS, Rig, interface
+from tests.support.tokens import prompt_of
 
 PROMPT = prompt_of(100)
 

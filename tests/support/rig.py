@@ -27,6 +27,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from tests.support import groups as kv
+from tests.support.tokens import prompt_of
 
 try:
     from vllm.v1.core.kv_cache_planning import get_kv_cache_config_from_groups
@@ -50,10 +51,6 @@ def model_config():
         )
         overrides = {"max_position_embeddings": MAX_LENGTH}
         return configs.ModelConfig(folder, skip_tokenizer_init=True, hf_overrides=overrides)
-
-
-def prompt_of(length, seed=0):
-    return torch.randint(3, 512, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
 def make_config(extra=None, connector="KVFillConnector", module=None, max_num_seqs=256):

@@ -9,7 +9,8 @@ from kvfill.core.resolver import NULL_BLOCK
 from kvfill.core.vllm.scheduler import FillMetadata
 from kvfill.errors import KVFillError
 from tests.support import groups as kv
-from tests.support.rig import LAYOUTS, Rig, interface, prompt_of
+from tests.support.rig import LAYOUTS, Rig, interface
+from tests.support.tokens import prompt_of
 
 
 def fill_blocks(rig, blocks_by_group):

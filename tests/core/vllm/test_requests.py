@@ -3,13 +3,14 @@
 import pytest
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from benchmarks.measuring import calls_in
 from vllm import PoolingParams
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
+from benchmarks.measuring import calls_in
 from kvfill.plugins import inputs
 from tests.support import groups as kv
-from tests.support.rig import Rig, make_config, prompt_of
+from tests.support.rig import Rig, make_config
+from tests.support.tokens import prompt_of
 
 
 def held_requests(rig):

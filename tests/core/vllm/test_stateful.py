@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from tests.support import groups as kv
-from tests.support.rig import LAYOUTS, Rig, prompt_of
+from tests.support.rig import LAYOUTS, Rig
+from tests.support.tokens import prompt_of
 
 STEMS = [prompt_of(120, seed) for seed in range(2)]
 

@@ -1,0 +1,76 @@
+"""Synthetic fills on a real engine."""
+
+import math
+
+import pytest
+import torch
+
+from tests.support.engines import NGRAM, SMOLLM, flags_for, generate, runs
+from tests.support.plugins import pattern
+from tests.support.processes import in_process
+from tests.support.tokens import prompt_of
+
+pytestmark = pytest.mark.engine
+
+
+def test_real_weights_decode_without_a_prefill_and_a_seed_repeats_in_any_order():
+    prompts = [prompt_of(2000), prompt_of(300, 1)]
+
+    def outputs(seed, prompts):
+        extra = {"strategy": {"name": "random", "seed": seed}}
+        return in_process(generate, SMOLLM, extra, prompts, max_model_len=2200)
+
+    first = outputs(7, prompts)
+    assert [cached for _, cached, _ in first] == [1999, 299]
+    assert [receipt["tokens_filled"] for *_, receipt in first] == [1999, 299]
+    assert outputs(7, prompts[::-1])[::-1] == first
+    assert outputs(8, prompts) != first
+
+
+def test_a_bad_config_stops_the_engines_start(tiny):
+    with pytest.raises(ValueError, match="'fill_std' should be greater than or equal to 0"):
+        in_process(generate, tiny("llama"), {"fill_std": -1}, [[5, 6]])
+
+
+def test_a_startup_fill_gives_what_a_fill_for_each_request_does(tiny):
+    def tokens(extra):
+        return in_process(generate, tiny("llama"), extra, [prompt_of(300)])[0][:2]
+
+    once = tokens({"fill_mean": 0.5, "startup_fill": True})
+    assert once == tokens({"fill_mean": 0.5})
+    assert once != tokens({"strategy": "none"})
+
+
+def test_speculation_decodes_on_a_filled_cache(tiny):
+    flags = flags_for("llama", "--speculative-config", NGRAM)
+    (run,) = in_process(runs, tiny("llama"), flags, [("constant", [prompt_of(20) * 5] * 2)], 40)
+    assert run.counts["tokens_filled"] == 2 * 99
+    assert run.prefilled_tokens == 0 < run.counts["drafted"]
+
+
+def attend_to_a_filled_cache(model):
+    """What the engine's own attention layer gives for a query, over kvfill's pages."""
+    from kvfill.cli.engine import Engine
+    from kvfill.cli.engine_flags import EngineFlags
+    from kvfill.cli.timing import run_batch
+
+    engine = Engine(EngineFlags(str(model), flags_for("llama")), "tests.support.plugins:Patterned")
+    layer = engine.config.compilation_config.static_forward_context["model.layers.0.self_attn.attn"]
+    seen = []
+    layer.register_forward_hook(lambda _, inputs, output: seen.append([*inputs, output]))
+    run_batch(engine, [prompt_of(65)], 1)
+    return [each.cpu().tolist() for each in seen[0]]
+
+
+def test_the_attention_kernel_reads_each_value_at_its_token_head_and_channel(tiny):
+    from kvfill.plugins import Layer
+
+    query, key, value, output = map(
+        torch.tensor, in_process(attend_to_a_filled_cache, tiny("llama"))
+    )
+    page = pattern(Layer(name="", kind="attention", shape=(32, 2, 64), dtype=torch.float32))
+    last = torch.cat([key.view(1, 2, 32), value.view(1, 2, 32)], dim=-1)
+    keys, values = torch.cat([page, 2 * page, last]).repeat_interleave(2, dim=1).chunk(2, dim=-1)
+    scores = torch.einsum("hc,thc->ht", query.view(4, 32), keys) / math.sqrt(32)
+    expected = torch.einsum("ht,thc->hc", scores.softmax(-1), values)
+    torch.testing.assert_close(output.view(4, 32), expected, atol=0.01, rtol=0.01)

@@ -1,0 +1,128 @@
+"""Recorded in one process and replayed in another, against a real prefill."""
+
+import json
+import shutil
+
+import pytest
+
+from kvfill.core.recording.reader import Recording
+from kvfill.errors import KVFillError
+from tests.support.engines import SMOLLM, SMOLLM_FLAGS, flags_for, generate, runs, write_prompts
+from tests.support.processes import in_process, kvfill
+from tests.support.tokens import prompt_of
+
+pytestmark = pytest.mark.engine
+
+# The recorded part ends just under, on and just over a block boundary, and after several chunks.
+PROMPTS = [prompt_of(length, length) for length in (2, 128, 129, 130, 333)]
+CHUNKED = ["--max-num-batched-tokens", "96", "--max-num-seqs", "8"]
+PIPELINE = ["-pp", "2", "--no-enforce-eager", "-cc", '{"mode": 2, "backend": "eager"}']
+
+
+def record(model, flags, prompts, tmp_path):
+    file = write_prompts(tmp_path / "prompts.jsonl", prompts)
+    done = kvfill("record", model, "--prompts", file, "--out", tmp_path / "recording", *flags)
+    assert done.code == 0, done.err
+    return {"name": "replay", "path": str(tmp_path / "recording")}
+
+
+def assert_replay_equals_prefill(model, flags, prompts, tmp_path, others=("constant", "random")):
+    replay = record(model, flags, prompts, tmp_path)
+    jobs = [(strategy, prompts) for strategy in ("prefill", replay, *others)]
+    real, replayed, *synthetic = in_process(runs, model, flags, jobs)
+    assert real.prefilled_tokens == sum(len(prompt) - 1 for prompt in prompts)
+    assert replayed.token_ids == real.token_ids
+    assert (replayed.prefilled_tokens, replayed.fidelities) == (0, {"exact"})
+    for run in synthetic:
+        assert (run.prefilled_tokens, run.fidelities) == (0, {"synthetic"})
+        assert run.token_ids != real.token_ids
+    return real, replayed, *synthetic
+
+
+@pytest.mark.parametrize("name", ["llama", "moe", "sliding-window", "mamba2-hybrid"])
+def test_replay_gives_real_prefills_tokens(name, tiny, tmp_path):
+    assert_replay_equals_prefill(tiny(name), flags_for(name, *CHUNKED), PROMPTS, tmp_path)
+
+
+def test_replay_gives_real_prefills_tokens_with_real_weights(tmp_path):
+    assert_replay_equals_prefill(
+        SMOLLM, SMOLLM_FLAGS + CHUNKED, PROMPTS[1:], tmp_path, ["constant"]
+    )
+
+
+@pytest.mark.parametrize("parallel", [["-tp", "2"], PIPELINE], ids=["tensor", "pipeline"])
+def test_every_strategy_runs_on_two_ranks(parallel, tiny, tmp_path):
+    flags = flags_for("llama", *CHUNKED, *parallel)
+    others = "constant", "random", "outliers"
+    _, replayed, *_ = assert_replay_equals_prefill(tiny("llama"), flags, PROMPTS, tmp_path, others)
+    manifest = Recording(tmp_path / "recording").manifest
+    assert len(manifest.ranks) == 2
+    layers = [layer for rank in manifest.ranks for layer in rank.values()]
+    recorded = sum(layer.bytes_for(len(prompt)) for layer in layers for prompt in PROMPTS)
+    assert replayed.counts["bytes_written"] == recorded
+
+
+def test_draft_layers_are_recorded(tiny, tmp_path):
+    draft = {"model": str(tiny("llama")), "method": "draft_model", "num_speculative_tokens": 2}
+    flags = flags_for("llama", "--speculative-config", json.dumps(draft))
+    real, replayed, _ = assert_replay_equals_prefill(
+        tiny("llama"), flags, PROMPTS[3:], tmp_path, ["random"]
+    )
+    assert len(Recording(tmp_path / "recording").manifest.ranks[0]) == 8
+    # The model drafts for itself, so with the right KV every draft is accepted.
+    assert replayed.counts["accepted"] >= real.counts["accepted"] - 2 > 0
+
+
+@pytest.mark.parametrize("name", ["mla", "conv-hybrid", "linear-attention-hybrid"])
+def test_replay_continues_as_decode_does(name, tiny, tmp_path):
+    """In bfloat16 these models' prefill and decode disagree even without a fill."""
+    model, flags, prompt = tiny(name), flags_for(name), prompt_of(128)
+    (real,) = in_process(runs, model, flags, [("prefill", [prompt])], 9)
+    longer = [prompt + real.token_ids[0][:1]]
+    replay = record(model, flags, longer, tmp_path)
+    replayed, random = in_process(runs, model, flags, [(replay, longer), ("random", longer)])
+    assert replayed.token_ids == [real.token_ids[0][1:]] != random.token_ids
+    assert replayed.prefilled_tokens == random.prefilled_tokens == 0
+
+
+def test_output_stays_exact_through_preemption(tiny, tmp_path):
+    prompts = [prompt_of(60, seed) for seed in range(3)]
+    replay = record(tiny("llama"), flags_for("llama"), prompts, tmp_path)
+    tight = flags_for("llama", "--num-gpu-blocks-override", "8", "--max-model-len", "128")
+    jobs = [("prefill", prompts), (replay, prompts), ("random", prompts)]
+    real, replayed, random = in_process(runs, tiny("llama"), tight, jobs, 50)
+    assert replayed.token_ids == real.token_ids
+    assert replayed.counts["refills"] == replayed.preemptions > 0
+    assert (random.counts["refills"], random.counts.get("tokens_computed")) == (
+        random.preemptions,
+        None,
+    )
+
+
+def test_a_recording_follows_its_weights_and_not_their_path(tiny, tmp_path):
+    replay = {"strategy": record(tiny("llama"), flags_for("llama"), PROMPTS[-1:], tmp_path)}
+    moved = shutil.copytree(tiny("llama"), tmp_path / "moved")
+    prompts = [PROMPTS[-1][:200], PROMPTS[-1], prompt_of(4000)]
+    outputs = in_process(generate, moved, replay, prompts, block_size=32, max_num_seqs=1)
+    assert [(each["fidelity"], each["tokens_filled"]) for *_, each in outputs] == [
+        ("exact", 199),
+        ("exact", 332 - 192),  # on top of the first one's blocks
+        ("tiled", 3999),
+    ]
+    (real,) = in_process(runs, moved, flags_for("llama"), [("prefill", prompts[:2])])
+    assert [tokens for tokens, *_ in outputs[:2]] == real.token_ids
+    with pytest.raises(
+        KVFillError, match=r"model_weights is '\w+' in the recording and '\w+' here"
+    ):
+        in_process(generate, tiny("llama", seed=1), replay, prompts, block_size=32)
+
+
+def test_no_stale_byte_reaches_a_file(tiny, tmp_path):
+    """With so few blocks, the short prompt gets one that the long prompt has used."""
+    flags = flags_for("llama", "--num-gpu-blocks-override", "4", "--max-model-len", "96")
+    files = []
+    for name, prompts in {"after": [prompt_of(95), [5, 6, 7]], "alone": [[5, 6, 7]]}.items():
+        (tmp_path / name).mkdir()
+        path = record(tiny("llama"), flags, prompts, tmp_path / name)["path"]
+        files.append(Recording(tmp_path / path).manifest.prompts[-1].files)
+    assert files[0] == files[1]

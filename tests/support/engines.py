@@ -1,0 +1,61 @@
+"""What engine tests run inside `in_process`."""
+
+import json
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3})
+SMALL = ["--enforce-eager", "--kv-cache-memory-bytes", "64M", "--no-enable-prefix-caching"]
+SMOLLM_FLAGS = [
+    *("--enforce-eager", "--dtype", "float32", "--max-model-len", "2200"),
+    *("--kv-cache-memory-bytes", "512M"),
+]
+
+
+def flags_for(name, *more):
+    # The CPU kernels of these models take only bfloat16.
+    bf16 = name in ("mla", "conv-hybrid", "linear-attention-hybrid")
+    return [*SMALL, "--dtype", "bfloat16" if bf16 else "float32", "--block-size", "32", *more]
+
+
+def write_prompts(path, prompts):
+    path.write_text("".join(json.dumps({"prompt_token_ids": each}) + "\n" for each in prompts))
+    return path
+
+
+def runs(model, flags, jobs, output_len=8):
+    """One engine, and a timing `Run` for each (strategy, prompts)."""
+    from kvfill.cli.engine import Engine
+    from kvfill.cli.engine_flags import EngineFlags
+    from kvfill.cli.timing import run_batch
+
+    engine = Engine(EngineFlags(str(model), flags), "prefill")
+    try:
+        done = []
+        for strategy, prompts in jobs:
+            engine.use(strategy)
+            engine.on_connectors("wipe")
+            done.append(run_batch(engine, prompts, output_len))
+        return done
+    finally:
+        engine.shutdown()
+
+
+def generate(model, extra, prompts, **engine):
+    """Through vLLM's own `LLM` and the public connector: tokens, cached tokens and receipts."""
+    from vllm import LLM, SamplingParams
+
+    transfer = {"kv_connector": "KVFillConnector", "kv_role": "kv_both"}
+    defaults = {"enforce_eager": True, "dtype": "float32", "kv_cache_memory_bytes": 256 << 20}
+    llm = LLM(
+        str(model),
+        kv_transfer_config=transfer | {"kv_connector_extra_config": extra},
+        **defaults | engine,
+    )
+    outputs = llm.generate(
+        [{"prompt_token_ids": prompt} for prompt in prompts],
+        SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, detokenize=False),
+    )
+    return [
+        (list(each.outputs[0].token_ids), each.num_cached_tokens, each.kv_transfer_params["kvfill"])
+        for each in outputs
+    ]

@@ -1,0 +1,52 @@
+"""Runs each engine in a process of its own, forked from one that has already imported vLLM."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+ENGINE_ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "PYTHONPATH": str(ROOT),
+}
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def in_process(function, *args, **kwargs):
+    os.environ.update(ENGINE_ENVIRONMENT)
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
+        return pool.submit(function, *args, **kwargs).result()
+
+
+def kvfill(*arguments, before=None):
+    """Run the command. `before` is called in its process first."""
+    return in_process(_main, list(map(str, arguments)), before)
+
+
+def _main(arguments, before):
+    from kvfill.cli.main import main
+
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        os.dup2(out.fileno(), 1)
+        os.dup2(err.fileno(), 2)
+        if before:
+            before()
+        code = main(arguments)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        out.seek(0)
+        err.seek(0)
+        return Finished(code, out.read(), err.read())
