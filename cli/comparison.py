@@ -64,8 +64,7 @@ def compare(
                     )
                 bar.advance()
         bar.show("Compared")
-    speculating = engine.speculative_tokens > 0
-    return {name: _outcome(name, probed, timed, speculating) for name in names}
+    return {name: _outcome(name, probed, timed) for name in names}
 
 
 def _probe(engine: Engine, prompts: Sequence[list[int]], output_len: int) -> Probed:
@@ -77,9 +76,7 @@ def _probe(engine: Engine, prompts: Sequence[list[int]], output_len: int) -> Pro
     return Probed(run, max(rows, default=None), statistics.fmean(experts) if experts else None)
 
 
-def _outcome(
-    name: str, probed: Mapping[str, Probed], timed: Mapping[str, list[Run]], speculating: bool
-) -> Outcome:
+def _outcome(name: str, probed: Mapping[str, Probed], timed: Mapping[str, list[Run]]) -> Outcome:
     runs, outputs = timed[name], probed[name].run
 
     def change(measure: str) -> Change | None:
@@ -98,8 +95,8 @@ def _outcome(
         tpot_change=change("tpot_ms"),
         step_change=change("median_step_ms"),
         token_agreement=statistics.fmean(same),
-        accepted_tokens=int(outputs.counts.get("accepted", 0)) if speculating else None,
-        drafted_tokens=int(outputs.counts.get("drafted", 0)) if speculating else None,
+        accepted_tokens=int(outputs.counts.get("accepted", 0)) if outputs.speculative else None,
+        drafted_tokens=int(outputs.counts.get("drafted", 0)) if outputs.speculative else None,
         distinct_experts=probed[name].distinct_experts,
         non_finite_logits=probed[name].non_finite_logits,
         prefilled_tokens=outputs.prefilled_tokens,

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
@@ -94,8 +95,7 @@ class Engine:
                 **sampling,
             )
             # With a salt of its own, no request reads another's blocks from the prefix cache.
-            salted = {"prompt_token_ids": prompt, "cache_salt": name}
-            self._llm.add_request(name, salted, params)
+            self._llm.add_request(name, tokens_input(prompt, cache_salt=name), params)
         self._in_flight = list(self._scheduler.requests.values())
         stalled = 0
         while self._llm.has_unfinished_requests():

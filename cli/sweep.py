@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvfill.cli.engine import Engine
-from kvfill.cli.timing import Run, head_start, run_batch
+from kvfill.cli.timing import Run, head_start, run_batch, tpot_ms
 from kvfill.core.recording.reader import Recording
 
 
@@ -127,7 +127,7 @@ class Sweep:
     def _summarise(self, context: int, batch: int, runs: Sequence[Run]) -> Point:
         steps = [step for run in runs for step in run.step_ms]
         median, p90, p99 = map(float, np.percentile(steps, [50, 90, 99]))
-        tpot = median / statistics.fmean(run.tokens_per_step for run in runs)
+        tpot = tpot_ms(runs)
         medians = [run.median_step_ms for run in runs]
         workers = self.engine.config.parallel_config.world_size
         fill_seconds = statistics.median(run.counts.get("fill_seconds", 0) for run in runs)

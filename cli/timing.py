@@ -14,6 +14,7 @@ WARM_UP_STEPS = 4
 @dataclass
 class Run:
     token_ids: list[list[int]]
+    speculative: bool
     first_token_ms: list[float] = field(default_factory=list)
     step_ms: list[float] = field(default_factory=list)
     tokens_per_step: float = 1.0  # for each request; above 1 with speculation
@@ -28,7 +29,15 @@ class Run:
 
     @property
     def tpot_ms(self) -> float:
-        return self.median_step_ms / self.tokens_per_step
+        return tpot_ms([self])
+
+
+def tpot_ms(runs: Sequence[Run]) -> float:
+    """The median step; with speculation, whose steps differ by design, all time over all tokens."""
+    steps = [step for run in runs for step in run.step_ms]
+    if not runs[0].speculative:
+        return statistics.median(steps)
+    return sum(steps) / sum(run.tokens_per_step * len(run.step_ms) for run in runs)
 
 
 def run_batch(
@@ -38,7 +47,7 @@ def run_batch(
     on_steady: Callable[[bool], object] = bool,
 ) -> Run:
     """`on_steady` hears when the whole batch starts decoding, and when that ends."""
-    run = Run([[] for _ in prompts])
+    run = Run([[] for _ in prompts], engine.speculative_tokens > 0)
     outputs_of = [0] * len(prompts)
     # A step ends once every request has advanced, even if a pipeline moved them in turns.
     marks: list[tuple[float, int, int]] = []  # time, tokens so far, outputs so far
@@ -67,6 +76,8 @@ def run_batch(
     run.preemptions, run.counts = engine.preemptions, dict(engine.counts)
 
     timed = marks[min(WARM_UP_STEPS, len(marks) // 4) :]
+    if len(timed) > 2:
+        timed.pop()  # With async scheduling the last step only drains the queue.
     run.step_ms = [(b[0] - a[0]) * 1000 for a, b in itertools.pairwise(timed)]
     if run.step_ms:
         run.tokens_per_step = (timed[-1][1] - timed[0][1]) / (timed[-1][2] - timed[0][2])

@@ -89,7 +89,7 @@ def _what_is_written(strategy: Strategy, layer: CacheLayer) -> str:
 
 
 def _warn_of_gaps(strategy: Strategy, layers: Sequence[CacheLayer]) -> None:
-    if not strategy.writes:
+    if not strategy.writes and "synthetic" in strategy.fidelities():
         codecs = {(each.codec.dtype, each.codec.is_elementwise or each.codec) for each in layers}
         if len(codecs) > 1 or any(not each.layer.encoding["tokens_per_page"] for each in layers):
             logger.warning(

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_engine_arguments(parser)
     parser.add_argument(
         "--context",
-        type=arguments.list_of(arguments.at_least(1)),
+        type=arguments.list_of(arguments.at_least(2)),
         default=[1024],
         metavar="LIST",
         help="prompt lengths, such as 512,2k,128k; k is 1024 (default: 1k)",

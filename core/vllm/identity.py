@@ -62,7 +62,8 @@ def _config(model_config: Any) -> dict[str, Any]:
     folder = _checkpoint_folder(model_config)
     config = {}
     if folder and (folder / "config.json").is_file():
-        config = json.loads((folder / "config.json").read_bytes())
+        # Some configs hold Infinity, which strict JSON does not allow.
+        config = json.loads((folder / "config.json").read_bytes(), parse_constant=str)
     if isinstance(model_config.hf_overrides, dict):
         config |= json.loads(json.dumps(model_config.hf_overrides, default=str))
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}

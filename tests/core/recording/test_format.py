@@ -197,7 +197,7 @@ def test_a_kill_before_any_file_operation_leaves_only_whole_prompts(tmp_path):
         finished.append(len(open_whole(folder)) if (folder / "manifest.json").exists() else 0)
         write_recording(folder, [[3] * 40], [{"layer": layer_record(4096)}] * 2)
         assert len(open_whole(folder)) == finished[-1] + 1
-        assert len([path for path in folder.rglob("*")]) == 2 + 2 * (finished[-1] + 1)
+        assert len(list(folder.rglob("*"))) == 2 + 2 * (finished[-1] + 1)
     assert finished == sorted(finished)
     assert set(finished) == {0, 1, 2}
 
