@@ -29,6 +29,8 @@ def pip(env: Path, *args: str, check: bool = True) -> bool:
     command = [str(env / "bin" / "python"), "-m", "pip", "--quiet", *args]
     # An attempt that may fail has a second route, so its errors would only mislead.
     errors = None if check else subprocess.DEVNULL
+    # Compiling every module of every dependency would double the time that an install takes.
+    command += ["--no-compile"] * (args[0] == "install")
     return subprocess.run(command, check=check, stderr=errors).returncode == 0
 
 

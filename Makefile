@@ -1,0 +1,58 @@
+PYTHON ?= python3
+ENGINE := .envs/engine
+# The end of the supported range that the engine is not: its scheduler and allocator are tested too.
+VLLM ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),0.32.0,0.35.0)
+SCHEDULER := .envs/vllm-$(VLLM)
+# Both environments build kvfill's metadata in this folder, so they take turns.
+INSTALL := flock .envs/install.lock
+
+# The environments are installed without bytecode, and cache what they come to use.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint test-engine test-unit test-scheduler
+
+demo: $(ENGINE)/has-kvfill
+	$(ENGINE)/bin/kvfill bench HuggingFaceTB/SmolLM2-135M-Instruct \
+		--context 512,2k --batch 1,4 --output-len 16 --repeats 2 \
+		--dtype float32 --enforce-eager --kv-cache-memory-bytes 1G
+
+test:
+	$(MAKE) --jobs 2 --output-sync=target test-engine test-scheduler lint test-unit
+
+test-engine: $(ENGINE)/has-tools
+	$(ENGINE)/bin/pytest -q -m engine
+
+test-unit: $(ENGINE)/has-tools
+	$(ENGINE)/bin/pytest -q -m "not engine" tests examples
+
+test-scheduler: $(SCHEDULER)/has-kvfill
+	VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= $(SCHEDULER)/bin/pytest -q -m "not engine"
+
+# mypy reads the folders as they are laid out once installed.
+lint: $(ENGINE)/has-tools
+	$(ENGINE)/bin/ruff check .
+	$(ENGINE)/bin/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed
+	cp -r package build/typed/kvfill && cp -r cli core plugins strategies build/typed/kvfill
+	cd build/typed && $(CURDIR)/$(ENGINE)/bin/mypy --config-file $(CURDIR)/pyproject.toml \
+		--cache-dir $(CURDIR)/.mypy_cache kvfill $(CURDIR)/scripts $(CURDIR)/examples/*/*.py
+
+$(ENGINE)/has-vllm: scripts/make_env.py
+	$(PYTHON) scripts/make_env.py engine $(ENGINE)
+	touch $@
+
+$(ENGINE)/has-kvfill: $(ENGINE)/has-vllm pyproject.toml
+	$(INSTALL) $(ENGINE)/bin/pip install --quiet --editable .
+	touch $@
+
+$(ENGINE)/has-tools: $(ENGINE)/has-kvfill
+	$(INSTALL) $(ENGINE)/bin/pip install --quiet --editable ".[dev]" --editable examples/outliers
+	touch $@
+
+$(SCHEDULER)/has-vllm: scripts/make_env.py
+	$(PYTHON) scripts/make_env.py scheduler $(SCHEDULER) $(VLLM)
+	touch $@
+
+$(SCHEDULER)/has-kvfill: $(SCHEDULER)/has-vllm pyproject.toml
+	$(INSTALL) $(SCHEDULER)/bin/pip install --quiet --editable ".[test]"
+	touch $@
