@@ -48,6 +48,31 @@ def test_speculation_decodes_on_a_filled_cache(tiny):
     assert run.prefilled_tokens == 0 < run.counts["drafted"]
 
 
+def runs_with_async_scheduling(model, flags, jobs):
+    """The CPU platform turns it off, though its runner can do it."""
+    from vllm.platforms import current_platform
+
+    platform = type(current_platform)
+    update_config = platform.check_and_update_config
+    configs = []
+
+    def keep_it_on(config):
+        update_config(config)
+        config.scheduler_config.async_scheduling = True
+        configs.append(config)
+
+    platform.check_and_update_config = staticmethod(keep_it_on)
+    done = runs(model, [*flags, "--async-scheduling"], jobs)
+    assert configs[0].scheduler_config.get_scheduler_cls().__name__ == "AsyncScheduler"
+    return done[0].token_ids, done[0].prefilled_tokens
+
+
+def test_async_scheduling_gives_the_same_tokens(tiny):
+    arguments = tiny("llama"), flags_for("llama"), [("random", [prompt_of(300), prompt_of(65, 1)])]
+    (plain,) = in_process(runs, *arguments)
+    assert in_process(runs_with_async_scheduling, *arguments) == (plain.token_ids, 0)
+
+
 def attend_to_a_filled_cache(model):
     """What the engine's own attention layer gives for a query, over kvfill's pages."""
     from kvfill.cli.engine import Engine

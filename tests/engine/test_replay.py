@@ -4,11 +4,12 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from kvfill.core.recording.reader import Recording
 from kvfill.errors import KVFillError
 from tests.support.engines import SMOLLM, SMOLLM_FLAGS, flags_for, generate, runs, write_prompts
-from tests.support.processes import in_process, kvfill
+from tests.support.processes import ROOT, in_process, kvfill
 from tests.support.tokens import prompt_of
 
 pytestmark = pytest.mark.engine
@@ -126,3 +127,15 @@ def test_no_stale_byte_reaches_a_file(tiny, tmp_path):
         path = record(tiny("llama"), flags, prompts, tmp_path / name)["path"]
         files.append(Recording(tmp_path / path).manifest.prompts[-1].files)
     assert files[0] == files[1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it was recorded by the CPU backend")
+def test_a_recording_of_format_1_still_replays():
+    folder = ROOT / "tests/data/format-1"
+    lines = (folder / "prompts.jsonl").read_text().splitlines()
+    prompts = [json.loads(line)["prompt_token_ids"] for line in lines]
+    replay = {"name": "replay", "path": str(folder / "recording")}
+    jobs = [("prefill", prompts), (replay, prompts), ("random", prompts)]
+    real, replayed, random = in_process(runs, folder / "model", flags_for("format-1"), jobs)
+    assert replayed.token_ids == real.token_ids != random.token_ids
+    assert replayed.fidelities == {"exact"}

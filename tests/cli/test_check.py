@@ -1,0 +1,78 @@
+import dataclasses
+import json
+import shlex
+
+import pytest
+
+from kvfill.cli.commands.check import TRANSFER_KEYS
+from kvfill.cli.main import main
+
+EXTRA = {"strategy": {"name": "random", "std": 0.001}}
+WHOLE = {"kv_connector": "KVFillConnector", "kv_role": "kv_both", "kv_connector_extra_config": EXTRA}
+YAML = "# a comment\nstrategy:\n  name: random\n\n  std: 1e-3\n"
+
+
+def check(argument, capsys):
+    assert main(["check", str(argument)]) == 0
+    flag, value = shlex.split(capsys.readouterr().out)
+    assert flag == "--kv-transfer-config"
+    return json.loads(value)
+
+
+@pytest.mark.parametrize("given", [json.dumps(EXTRA), json.dumps(WHOLE), YAML])
+def test_it_prints_the_line_to_paste(given, capsys):
+    assert check(given, capsys) == WHOLE
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.JSON", "\n" + json.dumps(WHOLE, indent=2)),
+        ("c.yml", YAML),
+        ("serve.yaml", f"port: 8000\nkv-transfer-config: '{json.dumps(WHOLE)}'\n"),
+    ],
+)
+def test_files_as_people_save_them(name, text, encoding, tmp_path, capsys):
+    (tmp_path / name).write_text(text, encoding, newline="\r\n")
+    assert check(tmp_path / name, capsys) == WHOLE
+
+
+def test_it_looks_inside_a_multi_connector(capsys):
+    def multi(child):
+        extra = {"connectors": [{"kv_connector": "Other", "kv_role": "kv_both"}, child]}
+        return WHOLE | {"kv_connector": "MultiConnector", "kv_connector_extra_config": extra}
+
+    assert check(json.dumps(multi(WHOLE)), capsys) == multi(WHOLE)
+    assert main(["check", json.dumps(multi(WHOLE | {"kv_connector_extra_config": {"x": 1}}))]) == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ('{"strategy": {"name": "random", "std": -1}}', "'std' should be greater"),
+        ('{"Strategy": "random"}', "did you mean 'strategy'"),
+        ('{"strategy": "none", "strategy": "random"}', "'strategy' is given twice"),
+        ("strategy: none\nstrategy: random", "'strategy' is given twice"),
+        ('{"strategy": "random",}', "not valid JSON at column 23"),
+        ('{"a": ' * 5000, "nested too deeply"),
+        ("a: " + "[" * 5000, "nested too deeply"),
+        ("a: &x [1]\nb: *x", "aliases are not supported"),
+        ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("[1]", "must be an object"),
+        ("missing.json", "cannot read missing.json"),
+        (json.dumps(WHOLE | {"kv_role": "both"}), "'kv_role' must be one of"),
+        (json.dumps(WHOLE | {"strategy": "random"}), "unknown key 'strategy'"),
+        (json.dumps(WHOLE | {"kv_connector": "DecodeBenchConnector"}), "kv_connector_module_path"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_mistakes_are_named(given, message, capsys):
+    assert main(["check", given]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_listed_keys_are_vllms():
+    from vllm.config import KVTransferConfig
+
+    assert set(TRANSFER_KEYS) == {field.name for field in dataclasses.fields(KVTransferConfig)}

@@ -1,0 +1,67 @@
+"""A user's mistake gets one line and a non-zero exit."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kvfill.cli.main import main
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench m --context abc", "'abc' is not a whole number"),
+        ("bench m --context 512,", "'' is not a whole number"),
+        ("bench m --batch 0", "'0' is not a whole number of 1 or more"),
+        ("bench m --max-tpot-ms nan", "'nan' is not a number above 0"),
+        ("bench m --json missing/out.json", "cannot write missing/out.json"),
+        ("bench m --html .", "cannot write .: Is a directory"),
+        ("bench m --strategy {oops", "not valid JSON"),
+        ("bench m --strategy rnd", "unknown strategy 'rnd'; installed: constant"),
+        ("bench ./missing", "cannot load the model './missing'"),
+        ("record m --prompts missing.jsonl --out out", "cannot read missing.jsonl"),
+        ("compare m --prompts p --repeats 1", "'1' is not a whole number of 2 or more"),
+        ("inspect missing", "missing is not a recording"),
+        ("inspect x --bogus", "unrecognized arguments: --bogus"),
+    ],
+)
+def test_one_line_and_a_failing_exit(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.environ", os.environ.copy())
+    try:
+        code = main(arguments.split())
+    except SystemExit as stop:
+        code = stop.code
+    (line,) = capsys.readouterr().err.splitlines()
+    assert code
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+def run_without(module, code):
+    program = f"import sys; sys.modules[{module!r}] = None; from kvfill.cli.main import main; {code}"
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("arguments", ["--help", "--version", "bench --help"])
+def test_help_and_version_do_not_wait_for_torch(arguments):
+    done = run_without("torch", f"main({arguments.split()})")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "kvfill" in done.stdout
+
+
+def test_a_missing_vllm_gets_one_line():
+    done = run_without("vllm", "sys.exit(main(['bench', 'model']))")
+    assert done.returncode == 1
+    assert done.stderr.startswith("kvfill: vLLM is not installed; kvfill supports")
+    assert done.stderr.count("\n") == 1
+
+
+def test_a_vllm_that_lacks_something_gets_one_line(monkeypatch):
+    import kvfill
+
+    monkeypatch.delattr("vllm.v1.kv_cache_interface.create_kv_cache_views")
+    with pytest.raises(ImportError, match=r"^this vLLM lacks create_kv_cache_views .*0\.35$"):
+        _ = kvfill.KVFillConnector

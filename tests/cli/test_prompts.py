@@ -1,0 +1,117 @@
+import json
+import os
+
+import pytest
+
+from kvfill.cli.engine_flags import EngineFlags
+from kvfill.cli.prompt_files import MAX_FILE_BYTES, read_prompt_file
+from kvfill.cli.tokenizing import require_count, tokenize
+from kvfill.errors import KVFillError
+
+LINES = [
+    '{"prompt": "w10 w11\u2028w12", "output_tokens": 4}',
+    '{"prompt_token_ids": [7, 8, 9]}',
+    '{"messages": [{"role": "user", "content": "w20"}]}',
+]
+TOKENS = [[1, 10, 11, 12], [7, 8, 9], [3, 20, 4]]
+
+
+@pytest.fixture(scope="module")
+def flags(tiny):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "environ", os.environ.copy())
+        return EngineFlags(str(tiny("llama")), ["--max-model-len", "64"])
+
+
+@pytest.fixture
+def read(flags, tmp_path):
+    def read(text, name="p.jsonl", context=None, count=None, say=print, **how):
+        if text is not None:
+            (tmp_path / name).write_text(text, **how)
+        file = read_prompt_file(tmp_path / name)
+        prompts = tokenize(file, flags, context, count, 0, say)
+        require_count(prompts, count, file)
+        return prompts
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_json_lines_as_people_save_them(encoding, newline, read):
+    text = "\n" + "\n \n".join(LINES).replace('"prompt"', '"Prompt"').replace("user", "User")
+    assert read(text, "P.JSONL", encoding=encoding, newline=newline) == TOKENS
+
+
+def test_context_and_count_cut_a_list_of_prompts(read):
+    assert read("\n".join(LINES), context=2, count=2) == [[1, 10], [7, 8]]
+
+
+def test_sharegpt_gives_each_conversations_first_question(read):
+    turns = [{"from": "system", "value": "w9"}, {"from": "human", "value": "w5 w6"}]
+    items = [{"id": "a", "conversations": turns}, {"id": "b", "conversations": []}]
+    assert read(json.dumps(items, indent=2), "share.json") == [[1, 5, 6]]
+
+
+@pytest.mark.parametrize("text", ["w5 w6 w7\nw8 w9\nw10 w11", "\ufeffw5 w6 w7\r\n\r\nw8 w9\r\nw10 w11\r\n"])
+def test_text_is_cut_into_prompts_of_one_length(text, read):
+    assert read(text, "t.txt", context=4) == [[1, 5, 6, 7], [1, 8, 9, 10]]
+    assert read(text, "t.txt") == [[1, *range(5, 12)]]
+
+
+def test_a_folder_is_read_in_order_without_its_hidden_files(read, tmp_path):
+    for name, text in {"b.txt": "w7 w8", "a.txt": "w5 w6", ".hidden": "w9"}.items():
+        (tmp_path / name).write_text(text)
+    assert read(None, ".", context=5) == [[1, 5, 6, 7, 8]]
+
+
+def test_a_prompt_with_nothing_to_record_is_left_out_aloud(read):
+    said = []
+    assert read('{"prompt_token_ids": [5]}\n' + LINES[1], say=said.append) == [TOKENS[1]]
+    assert "line 1" in said[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "w5"', "not valid JSON"),
+        ('["w5"]', "expected a JSON object"),
+        ('{"text": "w5"}', "give exactly one of prompt, .*none of them"),
+        ('{"prompt": "w5", "messages": []}', "give exactly one .* has prompt and messages"),
+        ('{"prompt": "w5", "PROMPT": "w6"}', "the key 'prompt' is given twice"),
+        ('{"prompt": 5}', "prompt must be a string"),
+        ('{"prompt_token_ids": [1, true]}', "prompt_token_ids must be whole numbers"),
+        ('{"prompt_token_ids": [1, 512]}', "token 512 is outside the vocabulary, which is 0 to 511"),
+        ('{"prompt_token_ids": [1, -1]}', "token -1 is outside the vocabulary"),
+        (json.dumps({"prompt": "w5 " * 64}), "the prompt's 65 tokens.* over the model's length of 64"),
+        ('{"messages": [{"role": "user"}]}', "a message's content must be a string"),
+        ('{"prompt": ' + "[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_line_is_named_by_its_number(line, message, read):
+    with pytest.raises(KVFillError, match=f"p.jsonl, line 3: {message}"):
+        read(f"{LINES[0]}\n\n{line}\n")
+
+
+def test_files_that_cannot_be_used(read, tmp_path):
+    with pytest.raises(KVFillError, match="holds no prompt"):
+        read("\n\n")
+    with pytest.raises(KVFillError, match="line 2: not utf-8"):
+        read("w5\ncafé", "t.txt", encoding="latin-1")
+    with pytest.raises(KVFillError, match=r"--count is 4, but .* gives only 3"):
+        read("\n".join(LINES), count=4)
+    os.truncate(tmp_path / "p.jsonl", MAX_FILE_BYTES + 1)
+    with pytest.raises(KVFillError, match="the limit is 1024 MiB"):
+        read(None)
+
+
+def test_engine_flags_are_vllms_own(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    (tmp_path / "serve.yaml").write_text("max-num-seqs: 7\n")
+    model = str(tiny("llama"))
+    args = EngineFlags(model, ["--config", str(tmp_path / "serve.yaml"), "--max_model_len=2k"]).args
+    assert (args.max_num_seqs, args.max_model_len) == (7, 2000)
+    for flags, message in {"--bogus": "unrecognized arguments: --bogus", "-dp 2": "one engine"}.items():
+        with pytest.raises(KVFillError, match=message):
+            EngineFlags(model, flags.split())
