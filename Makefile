@@ -4,7 +4,7 @@ ENGINE := .envs/engine
 VLLM ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),0.32.0,0.35.0)
 SCHEDULER := .envs/vllm-$(VLLM)
 # Both environments build kvfill's metadata in this folder, so they take turns.
-INSTALL := flock .envs/install.lock
+INSTALL := PYTHONWARNINGS=ignore flock .envs/install.lock
 
 # The environments are installed without bytecode, and cache what they come to use.
 unexport PYTHONDONTWRITEBYTECODE

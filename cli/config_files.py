@@ -17,7 +17,7 @@ MAX_DEPTH = 32
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         return without_repeats(
-            [(str(key), value) for key, value in self.construct_pairs(node, deep)]  # type: ignore[no-untyped-call]
+            [(str(key), value) for key, value in self.construct_pairs(node, deep)]
         )
 
 

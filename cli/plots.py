@@ -22,8 +22,8 @@ def sweep_plots(points: Sequence[Row]) -> dict[str, Figure]:
     for context, line in _lines(points, "context", "batch"):
         speeds, totals = _columns(line, "tokens_per_s_per_user", "tokens_per_s")
         axes.plot(speeds, totals, "o-", label=f"context {context}")
-        for point, *place in zip(line, speeds, totals, strict=True):
-            axes.annotate(str(point["batch"]), tuple(place), (5, 4), textcoords="offset points")
+        for point, speed, total in zip(line, speeds, totals, strict=True):
+            axes.annotate(str(point["batch"]), (speed, total), (5, 4), textcoords="offset points")
     _finish(axes)
     return {
         "Step time against context": steps,

@@ -17,7 +17,9 @@ ALLOWED = {
     "plugins": (*BASICS, "pydantic", "pluggy", "pytest", "kvfill.plugins"),
     "strategies": ("torch", "pydantic", "kvfill.plugins", "kvfill.core.recording"),
 }
-FILES = sorted({file.relative_to(ROOT) for folder in ALLOWED for file in (ROOT / folder).rglob("*.py")})
+FILES = sorted(
+    {file.relative_to(ROOT) for folder in ALLOWED for file in (ROOT / folder).rglob("*.py")}
+)
 
 
 def imports_of(file):

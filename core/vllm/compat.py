@@ -52,7 +52,7 @@ def _describe_group(index: int, group: Any, kv_cache_config: Any, dcp: int) -> G
         each.__name__.removesuffix("Manager").removesuffix("Spec")
         for each in (manager or type(specs[0])).__mro__
     ]
-    kind = next((KINDS[name] for name in lineage if name in KINDS), "full")
+    kind: GroupKind = next((KINDS[name] for name in lineage if name in KINDS), "full")
 
     skipped = None
     if not group.enable_kv_transfer:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kvfill.core.config import FillConfig, parse_config
@@ -74,6 +75,7 @@ class SteeredConnector(KVFillConnector):
             self._worker = self._halves[key]
         return None
 
+    @torch.inference_mode()  # The cache may have been made in this mode.
     def wipe(self) -> None:
         for group in self._groups:
             for each in group.layers:

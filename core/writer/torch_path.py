@@ -15,7 +15,7 @@ def write(transfers: Sequence[Transfer]) -> None:
         for view, buffer_ids, offsets in zip(
             transfer.targets.views, which, transfer.offsets, strict=True
         ):
-            for buffer_id in buffer_ids.unique().tolist():  # type: ignore[no-untyped-call]
+            for buffer_id in buffer_ids.unique().tolist():
                 chosen = buffer_ids == buffer_id
                 buffer = transfer.buffers.tensors[buffer_id]
                 _copy_pages(view, transfer.rows[chosen], buffer, offsets[chosen])

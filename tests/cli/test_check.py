@@ -8,7 +8,11 @@ from kvfill.cli.commands.check import TRANSFER_KEYS
 from kvfill.cli.main import main
 
 EXTRA = {"strategy": {"name": "random", "std": 0.001}}
-WHOLE = {"kv_connector": "KVFillConnector", "kv_role": "kv_both", "kv_connector_extra_config": EXTRA}
+WHOLE = {
+    "kv_connector": "KVFillConnector",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": EXTRA,
+}
 YAML = "# a comment\nstrategy:\n  name: random\n\n  std: 1e-3\n"
 
 

@@ -41,7 +41,9 @@ def test_one_line_and_a_failing_exit(arguments, message, capsys, tmp_path, monke
 
 
 def run_without(module, code):
-    program = f"import sys; sys.modules[{module!r}] = None; from kvfill.cli.main import main; {code}"
+    program = (
+        f"import sys; sys.modules[{module!r}] = None; from kvfill.cli.main import main; {code}"
+    )
     return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
 

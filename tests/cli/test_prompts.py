@@ -53,7 +53,9 @@ def test_sharegpt_gives_each_conversations_first_question(read):
     assert read(json.dumps(items, indent=2), "share.json") == [[1, 5, 6]]
 
 
-@pytest.mark.parametrize("text", ["w5 w6 w7\nw8 w9\nw10 w11", "\ufeffw5 w6 w7\r\n\r\nw8 w9\r\nw10 w11\r\n"])
+@pytest.mark.parametrize(
+    "text", ["w5 w6 w7\nw8 w9\nw10 w11", "\ufeffw5 w6 w7\r\n\r\nw8 w9\r\nw10 w11\r\n"]
+)
 def test_text_is_cut_into_prompts_of_one_length(text, read):
     assert read(text, "t.txt", context=4) == [[1, 5, 6, 7], [1, 8, 9, 10]]
     assert read(text, "t.txt") == [[1, *range(5, 12)]]
@@ -81,9 +83,15 @@ def test_a_prompt_with_nothing_to_record_is_left_out_aloud(read):
         ('{"prompt": "w5", "PROMPT": "w6"}', "the key 'prompt' is given twice"),
         ('{"prompt": 5}', "prompt must be a string"),
         ('{"prompt_token_ids": [1, true]}', "prompt_token_ids must be whole numbers"),
-        ('{"prompt_token_ids": [1, 512]}', "token 512 is outside the vocabulary, which is 0 to 511"),
+        (
+            '{"prompt_token_ids": [1, 512]}',
+            "token 512 is outside the vocabulary, which is 0 to 511",
+        ),
         ('{"prompt_token_ids": [1, -1]}', "token -1 is outside the vocabulary"),
-        (json.dumps({"prompt": "w5 " * 64}), "the prompt's 65 tokens.* over the model's length of 64"),
+        (
+            json.dumps({"prompt": "w5 " * 64}),
+            "the prompt's 65 tokens.* over the model's length of 64",
+        ),
         ('{"messages": [{"role": "user"}]}', "a message's content must be a string"),
         ('{"prompt": ' + "[" * 100_000, "nested too deeply"),
     ],
@@ -112,6 +120,9 @@ def test_engine_flags_are_vllms_own(tiny, tmp_path, monkeypatch):
     model = str(tiny("llama"))
     args = EngineFlags(model, ["--config", str(tmp_path / "serve.yaml"), "--max_model_len=2k"]).args
     assert (args.max_num_seqs, args.max_model_len) == (7, 2000)
-    for flags, message in {"--bogus": "unrecognized arguments: --bogus", "-dp 2": "one engine"}.items():
+    for flags, message in {
+        "--bogus": "unrecognized arguments: --bogus",
+        "-dp 2": "one engine",
+    }.items():
         with pytest.raises(KVFillError, match=message):
             EngineFlags(model, flags.split())

@@ -45,7 +45,9 @@ def test_the_cheapest_strategy_within_the_tolerance_is_recommended():
     synthetic = replace(exact, ttft_ms=9, fidelity="synthetic")
 
     def best(**changes):
-        return cheapest_within({"replay": exact, "random": replace(synthetic, **changes)}, real, 0.05)
+        return cheapest_within(
+            {"replay": exact, "random": replace(synthetic, **changes)}, real, 0.05
+        )
 
     assert best() == "random"
     assert best(tpot_change=Change(-0.2, -0.3, -0.1, True)) == "replay"
@@ -62,7 +64,10 @@ def test_text_stays_text(tmp_path, capsys):
     assert "<script>" not in page
     assert page.count("&lt;script&gt;") == 7
     write_csv(tmp_path / "r.csv", ["name", "number"], [{"name": hostile, "number": -1}])
-    assert list(csv.reader((tmp_path / "r.csv").read_text().splitlines()))[1] == [f"'{hostile}", "-1"]
+    assert list(csv.reader((tmp_path / "r.csv").read_text().splitlines()))[1] == [
+        f"'{hostile}",
+        "-1",
+    ]
     print_table(table)
     assert capsys.readouterr().out.count("[red]x[/red]\\x1b[2J") == 2
 

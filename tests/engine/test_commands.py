@@ -32,7 +32,9 @@ def test_a_grid_with_impossible_points_finishes_and_says_why(tiny, tmp_path):
     arguments = ["bench", tiny("llama"), *grid, *QUICK, *files, *FLAGS, "--max-num-seqs", "24"]
     results, done = results_of(tmp_path, *arguments)
     # 976 blocks less the null block, and 65 for each request.
-    skipped = [(each["context"], each["batch"], each["largest_batch"]) for each in results["skipped"]]
+    skipped = [
+        (each["context"], each["batch"], each["largest_batch"]) for each in results["skipped"]
+    ]
     assert skipped == [(2048, 20, 15), (4096, 1, 0), (4096, 20, 0)]
     assert "it exceeds the KV cache. The largest batch that fits is 15." in done.out
     assert "maximum length of 4096 tokens" in done.out
@@ -87,7 +89,9 @@ def test_ctrl_c_keeps_the_finished_points(tiny, tmp_path):
 
 
 def test_an_engine_that_cannot_start_gets_one_line(tiny):
-    done = kvfill("bench", tiny("llama"), *FLAGS, "--max-model-len", "4096", "--kv-cache-memory-bytes", "1M")
+    done = kvfill(
+        "bench", tiny("llama"), *FLAGS, "--max-model-len", "4096", "--kv-cache-memory-bytes", "1M"
+    )
     assert done.code == 1
     assert done.err.splitlines()[1].startswith("kvfill: the engine failed to start: To serve")
     assert len(done.err.splitlines()) == 2
@@ -136,7 +140,16 @@ def test_recording_stops_for_the_disk_resumes_repairs_and_feeds_bench(tiny, tmp_
 
 def test_with_speculation_only_replay_accepts_what_real_prefill_does(tmp_path):
     prompts = ["--prompts", ROOT / "LICENSE", "--context", "300", "--count", "1"]
-    timing = ["--output-len", "24", "--repeats", "2", "--strategy", "replay", "--strategy", "random"]
+    timing = [
+        "--output-len",
+        "24",
+        "--repeats",
+        "2",
+        "--strategy",
+        "replay",
+        "--strategy",
+        "random",
+    ]
     engine = [*SMOLLM_FLAGS, "--speculative-config", NGRAM]
     results, _ = results_of(tmp_path, "compare", SMOLLM, *prompts, *timing, *engine)
     real, replay, random = (results["runs"][name] for name in ("prefill", "replay", "random"))

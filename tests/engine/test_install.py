@@ -35,7 +35,9 @@ def test_a_wheel_and_the_tutorial_lead_to_a_benchmark_with_a_new_strategy(tiny, 
     # A plain path lends this environment's vLLM, but not its editable kvfill.
     (packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
     run("python", "-m", "pip", "install", *tmp_path.glob("*.whl"))
-    installed = {each.name for each in packages.iterdir() if each.suffix not in (".pth", ".dist-info")}
+    installed = {
+        each.name for each in packages.iterdir() if each.suffix not in (".pth", ".dist-info")
+    }
     assert installed == {"kvfill"}, "it must bring no other name, and leave vLLM and torch alone"
     assert (packages / "kvfill/py.typed").exists()
 

@@ -50,7 +50,9 @@ def test_what_chunks_wrote_is_what_replay_writes(groups, options, tmp_path):
         for start in range(0, 150, 40):
             output = rig.start_step()
             for index in range(len(groups)):
-                for slot, value in slots_of(rig, request, range(start, min(start + 40, 150)), index):
+                for slot, value in slots_of(
+                    rig, request, range(start, min(start + 40, 150)), index
+                ):
                     slot.fill_(value)
             rig.finish_step(output)
         folder.add(prompt_id(token_bytes(PROMPT)), len(PROMPT), [rig.worker.finish_prompt()])
@@ -60,6 +62,8 @@ def test_what_chunks_wrote_is_what_replay_writes(groups, options, tmp_path):
     rig.step()
     for index, group in enumerate(groups):
         positions = range(120 if group.manager == "SlidingWindow" else 0, 150)
-        assert all((slot == value).all() for slot, value in slots_of(rig, request, positions, index))
+        assert all(
+            (slot == value).all() for slot, value in slots_of(rig, request, positions, index)
+        )
     # The recording engine's cache was full of poison, and none of it came along.
     assert not any((slot == POISON).any() for slot, _ in slots_of(rig, request, [150, 151], 0))
