@@ -73,6 +73,10 @@ def main():
     torch.set_num_threads(args.threads)
     device = torch.empty(0, device=args.device).device
     kernels = {each.type: proven_kernel(each).__module__.split(".")[-1] for each in (HOST, device)}
+    if kernels["cpu"] == "cpu_kernel":
+        from kvfill.core.writer.cpu_kernel import streaming_is_faster
+
+        kernels["cpu"] += ", non-temporal stores" if streaming_is_faster() else ", plain stores"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{name}, {args.threads} threads, torch {torch.__version__}, {args.layout}, {kernels}")
     print(

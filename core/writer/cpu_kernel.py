@@ -1,6 +1,8 @@
 """A single-pass page copy for CPUs, compiled by numba when this module is imported."""
 
 import ctypes
+import functools
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +15,21 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kvfill.core.writer import table as t
-from kvfill.core.writer.transfer import Transfer
+from kvfill.core.writer.transfer import Buffers, Targets, Transfer
 
 LINE = 64
 # Shorter runs that are off a cache line would be mostly head and tail.
 MIN_UNALIGNED_STREAM = 1024
 MIN_BYTES_PER_THREAD = 1 << 20
+# Plain stores fetch the next page as they go. One larger than this would be out of the processor's
+# cache again before its turn, so they look `NEAR` bytes ahead instead.
+MAX_FETCHED_PAGE = 128 << 10
+NEAR = 16 << 10
+TRIAL_PAGES, TRIAL_PAGE_BYTES = 256, 64 << 10
+# A trial is too small to make plain stores pay for their write-backs, so they must win by this.
+PLAIN_MARGIN = 1.15
 
-_I64 = ir.IntType(64)
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 # As it starts, vLLM 0.32's CPU worker reads `vars()` of every module's globals, and dies on this
 # proxy's answer. Without this, importing numba would break the process's next engine.
@@ -53,17 +62,36 @@ def _memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), emit
 
 
+def _emit_line_copy(builder: Any, target: Any, source: Any) -> Any:
+    line = ir.VectorType(_I64, LINE // 8).as_pointer()
+    value = builder.load(builder.inttoptr(source, line), align=1)
+    return builder.store(value, builder.inttoptr(target, line), align=LINE)
+
+
 @intrinsic
 def _stream_line(_: Any, target: Any, source: Any) -> Any:
     """A non-temporal store, which does not first read the line that it replaces."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        line = ir.VectorType(_I64, LINE // 8).as_pointer()
-        value = builder.load(builder.inttoptr(args[1], line), align=1)
-        store = builder.store(value, builder.inttoptr(args[0], line), align=LINE)
-        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        store = _emit_line_copy(builder, *args)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
     return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def _store_line(_: Any, target: Any, source: Any, later_target: Any) -> Any:
+    """A plain store, and a prefetch for a later one. A prefetch of any address is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # As a read of data into the second-level cache, which keeps the most lines in flight.
+        later = builder.inttoptr(args[2], cgutils.voidptr_t)
+        builder.call(prefetch, [later, _I32(0), _I32(2), _I32(1)])
+        _emit_line_copy(builder, *args[:2])
+
+    return types.void(types.int64, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -75,25 +103,37 @@ def _fence(_: Any) -> Any:
 
 
 @numba.njit(inline="always")
-def _copy_run(target: int, source: int, size: int) -> None:
+def _copy_run(target: int, source: int, size: int, streams: int, ahead: int) -> None:
     if (target | size) & (LINE - 1):
         head = size if size < MIN_UNALIGNED_STREAM else -target & (LINE - 1)
         tail = (size - head) & (LINE - 1)
         _memcpy(target, source, head)
         _memcpy(target + size - tail, source + size - tail, tail)
         target, source, size = target + head, source + head, size - head - tail
-    for at in range(0, size, LINE):
-        _stream_line(target + at, source + at)
+    if streams:
+        for at in range(0, size, LINE):
+            _stream_line(target + at, source + at)
+    else:
+        for at in range(0, size, LINE):
+            _store_line(target + at, source + at, target + at + ahead)
 
 
 @numba.njit(inline="always")
-def _copy_share(table: int, job: int, first: int, shares: int) -> None:
+def _copy_share(table: int, job: int, first: int, shares: int, streams: int) -> None:
     outer, inner, run = _load(job, t.OUTER), _load(job, t.INNER), _load(job, t.RUN)
     outer_stride, outer_source = _load(job, t.OUTER_STRIDE), _load(job, t.OUTER_SOURCE_STRIDE)
     inner_stride, inner_source = _load(job, t.INNER_STRIDE), _load(job, t.INNER_SOURCE_STRIDE)
-    for page in range(first, _load(job, t.PAGES), shares):
-        row = _load(table, _load(job, t.ROWS_AT) + page)
-        target = _load(job, t.ADDRESS) + row * _load(job, t.ROW_STRIDE)
+    pages, rows_at, row_stride = (
+        _load(job, t.PAGES),
+        _load(job, t.ROWS_AT),
+        _load(job, t.ROW_STRIDE),
+    )
+    for page in range(first, pages, shares):
+        row = _load(table, rows_at + page)
+        target = _load(job, t.ADDRESS) + row * row_stride
+        ahead = NEAR
+        if page + shares < pages and outer * inner * run <= MAX_FETCHED_PAGE:
+            ahead = (_load(table, rows_at + page + shares) - row) * row_stride
         source = _load(table, _load(job, t.SOURCES_AT) + page)
         for i in range(outer):
             for j in range(inner):
@@ -101,17 +141,25 @@ def _copy_share(table: int, job: int, first: int, shares: int) -> None:
                     target + i * outer_stride + j * inner_stride,
                     source + i * outer_source + j * inner_source,
                     run,
+                    streams,
+                    ahead,
                 )
 
 
 @numba.cfunc(types.void(types.int64), error_model="numpy")
 def _work(order: int) -> None:
-    """Claim shares until none is left. `order` points at (next share, table, jobs, shares)."""
-    table, jobs, shares = _load(order, 1), _load(order, 2), _load(order, 3)
+    """Claim shares until none is left. `order` points at the next share and these four."""
+    table, jobs, shares, streams = (
+        _load(order, 1),
+        _load(order, 2),
+        _load(order, 3),
+        _load(order, 4),
+    )
     share = _fetch_and_increment(order)
     while share < shares:
         for job in range(jobs):
-            _copy_share(table, table + job * t.JOB_FIELDS * 8, (share + job) % shares, shares)
+            first = (share + job) % shares
+            _copy_share(table, table + job * t.JOB_FIELDS * 8, first, shares, streams)
         share = _fetch_and_increment(order)
     _fence()
 
@@ -125,10 +173,34 @@ if _run_on_team is not None:
 
 
 def write(transfers: Sequence[Transfer]) -> None:
-    table = t.build_table(transfers)
     num_bytes = sum(transfer.num_bytes for transfer in transfers)
     threads = max(1, min(torch.get_num_threads(), num_bytes // MIN_BYTES_PER_THREAD))
-    order = (ctypes.c_int64 * 4)(0, table.entries.data_ptr(), table.jobs, threads)
+    _launch(t.build_table(transfers), threads, streaming_is_faster())
+
+
+@functools.cache
+def streaming_is_faster() -> bool:
+    """Which kind of store wins depends on the processor, so the first write tries both."""
+    scratch = torch.zeros(TRIAL_PAGES, 1, 1, TRIAL_PAGE_BYTES, dtype=torch.uint8)
+    page = Buffers([torch.ones(TRIAL_PAGE_BYTES, dtype=torch.uint8)])
+    rows = torch.arange(TRIAL_PAGES).flip(0)  # Backwards, so that no page runs into the next.
+    zeros = torch.zeros(1, TRIAL_PAGES, dtype=torch.int64)
+    table = t.build_table([Transfer(Targets([scratch]), rows, page, zeros, zeros)])
+
+    def seconds(streams: bool) -> float:
+        _launch(table, 1, True)  # This leaves the scratch memory out of every cache.
+        started = time.perf_counter()
+        _launch(table, 1, streams)
+        return time.perf_counter() - started
+
+    streaming, plain = map(
+        min, zip(*((seconds(True), seconds(False)) for _ in range(3)), strict=True)
+    )
+    return streaming < plain * PLAIN_MARGIN
+
+
+def _launch(table: t.Table, threads: int, streams: bool) -> None:
+    order = (ctypes.c_int64 * 5)(0, table.entries.data_ptr(), table.jobs, threads, streams)
     if threads > 1 and _run_on_team is not None:
         _run_on_team(_work.address, ctypes.addressof(order), threads, 0)
     else:

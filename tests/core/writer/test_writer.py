@@ -36,10 +36,12 @@ def test_the_torch_path_writes_each_page_and_nothing_else(seed):
     assert_same_as_torch(page_by_page, seed)
 
 
+@pytest.mark.parametrize("streams", [True, False])
 @pytest.mark.parametrize("threads", [1, 3])
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(seed=SEEDS)
-def test_the_cpu_kernel_writes_what_the_torch_path_does(seed, threads, monkeypatch):
+def test_the_cpu_kernel_writes_what_the_torch_path_does(seed, threads, streams, monkeypatch):
+    monkeypatch.setattr(cpu_kernel, "streaming_is_faster", lambda: streams)
     monkeypatch.setattr(cpu_kernel, "MIN_BYTES_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     assert_same_as_torch(cpu_kernel.write, seed)
