@@ -1,13 +1,20 @@
 """Hashes that are the same in every process and on every machine."""
 
 import hashlib
+import struct
+import zlib
 
 import torch
 
 
-def key_of(data: bytes | memoryview) -> int:
+def key_of(data: bytes) -> int:
     """A key that fits a non-negative int64."""
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little") >> 1
+
+
+def key_of_long(data: bytes) -> int:
+    """The same from 64 bits of checksums, since SHA-256 of a long prompt would hold up a step."""
+    return key_of(struct.pack("<IIQ", zlib.crc32(data), zlib.adler32(data), len(data)))
 
 
 def scramble(words: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from kvfill.plugins.hashing import key_of, scramble
+from kvfill.plugins.hashing import key_of, key_of_long, scramble
 
 Fidelity = Literal["exact", "tiled", "synthetic"]
 LayerKind = Literal["attention", "mla", "indexer", "state", "ring"]
@@ -106,12 +106,14 @@ class Request:
         """The prompt as native 32-bit integers."""
         if isinstance(self.prompt, array) and self.prompt.itemsize == 4:
             return self.prompt.tobytes()
-        return array("I", self.prompt).tobytes()  # three times as fast as "i" or numpy
+        tokens = array("I")  # `fromlist` is quicker than the constructor, and "I" than "i".
+        tokens.fromlist(self.prompt if isinstance(self.prompt, list) else list(self.prompt))
+        return tokens.tobytes()
 
     @cached_property
     def key(self) -> int:
         """A hash of the prompt."""
-        return key_of(self.prompt_bytes)
+        return key_of_long(self.prompt_bytes)
 
 
 @dataclass(frozen=True)

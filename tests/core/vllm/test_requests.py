@@ -96,9 +96,9 @@ def test_a_preempted_request_can_be_left_to_the_engine(prompt):
 
 def test_a_request_that_waits_for_room_is_counted_and_hashed_once(monkeypatch):
     hashed = []
-    real_key_of = inputs.key_of
+    real_key_of_long = inputs.key_of_long
     monkeypatch.setattr(
-        inputs, "key_of", lambda data: hashed.append(len(data)) or real_key_of(data)
+        inputs, "key_of_long", lambda data: hashed.append(len(data)) or real_key_of_long(data)
     )
     rig = Rig(extra={"strategy": "random"}, num_blocks=12)
     requests = [rig.add(75, max_tokens=30) for _ in range(3)]
