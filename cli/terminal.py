@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
-from rich import box, progress
-from rich.console import Console
+from rich import progress
+from rich.cells import cell_len
+from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -29,15 +30,26 @@ class Table(NamedTuple):
 
 def print_table(table: Table, text_columns: int = 1) -> None:
     """The first `text_columns` are aligned left, and the rest right."""
-    shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, heading in enumerate(table.headings):
-        left = index < text_columns
-        shown.add_column(
-            Text(one_line(heading)), justify="left" if left else "right", overflow="fold"
-        )
-    for row in table.rows:
-        shown.add_row(*(Text(one_line(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else UNLIMITED_WIDTH).print(shown)
+    console = Console(width=None if sys.stdout.isatty() else UNLIMITED_WIDTH)
+    rows = [[one_line(cell) for cell in row] for row in (table.headings, *table.rows)]
+    columns = list(zip(*rows, strict=True))
+    widths = [max(map(cell_len, column)) for column in columns]
+    gap = 2
+    # To fit, wrap the widest columns between words, and then close the gaps. No word is cut.
+    words = [max(map(cell_len, " ".join(column).split(" "))) for column in columns]
+    while sum(widths) + gap * (len(widths) - 1) > console.width and gap > 1:
+        if loose := [index for index, width in enumerate(widths) if width > words[index]]:
+            widths[max(loose, key=widths.__getitem__)] -= 1
+        else:
+            gap = 1
+    console.width = sum(widths) + gap * (len(widths) - 1)
+    shown = RichTable(box=None, pad_edge=False, padding=(0, gap, 0, 0))
+    for index, (heading, width) in enumerate(zip(rows[0], widths, strict=True)):
+        justify: JustifyMethod = "left" if index < text_columns else "right"
+        shown.add_column(Text(heading), justify=justify, width=width)
+    for row in rows[1:]:
+        shown.add_row(*map(Text, row))
+    console.print(shown)
 
 
 def print_lines(lines: Sequence[str]) -> None:

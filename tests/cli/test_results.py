@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvfill.cli import terminal
 from kvfill.cli.files import Report, write_csv, write_html
 from kvfill.cli.provenance import without_secrets
 from kvfill.cli.sweep import largest_passing, random_prompts
@@ -77,3 +78,25 @@ def test_provenance_holds_no_token():
     assert " ".join(without_secrets(flags)) == (
         "--hf-token REDACTED --hf_token=REDACTED --hf-token --dtype half"
     )
+
+
+def test_a_table_fits_80_columns_with_no_word_cut(monkeypatch, capsys):
+    from kvfill.cli.sweep_report import HEADINGS
+
+    monkeypatch.setattr(terminal, "UNLIMITED_WIDTH", 80)
+    row = [
+        "131072",
+        "256*",
+        "109",
+        "12345",
+        "9.21",
+        *["109"] * 3,
+        "8%",
+        "1190",
+        "5.19",
+        "synthetic",
+    ]
+    print_table(Table(HEADINGS, [row]))
+    *headings, shown = capsys.readouterr().out.splitlines()
+    assert (shown.split(), len(shown) <= 80) == (row, True)
+    assert sorted(" ".join(headings).split()) == sorted(" ".join(HEADINGS).split())

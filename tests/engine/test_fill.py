@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.support.engines import NGRAM, SMOLLM, flags_for, generate, runs
+from tests.support.engines import FP8, NEEDS_FP8, NGRAM, SMOLLM, flags_for, generate, runs
 from tests.support.plugins import pattern
 from tests.support.processes import in_process
 from tests.support.tokens import prompt_of
@@ -73,13 +73,13 @@ def test_async_scheduling_gives_the_same_tokens(tiny):
     assert in_process(runs_with_async_scheduling, *arguments) == (plain.token_ids, 0)
 
 
-def attend_to_a_filled_cache(model):
+def attend_to_a_filled_cache(model, flags):
     """What the engine's own attention layer gives for a query, over kvfill's pages."""
     from kvfill.cli.engine import Engine
     from kvfill.cli.engine_flags import EngineFlags
     from kvfill.cli.timing import run_batch
 
-    engine = Engine(EngineFlags(str(model), flags_for("llama")), "tests.support.plugins:Patterned")
+    engine = Engine(EngineFlags(str(model), flags), "tests.support.plugins:Patterned")
     layer = engine.config.compilation_config.static_forward_context["model.layers.0.self_attn.attn"]
     seen = []
     layer.register_forward_hook(lambda _, inputs, output: seen.append([*inputs, output]))
@@ -87,15 +87,17 @@ def attend_to_a_filled_cache(model):
     return [each.cpu().tolist() for each in seen[0]]
 
 
-def test_the_attention_kernel_reads_each_value_at_its_token_head_and_channel(tiny):
+@pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=NEEDS_FP8)])
+def test_the_attention_kernel_reads_each_value_at_its_token_head_and_channel(fp8, tiny):
     from kvfill.plugins import Layer
 
-    query, key, value, output = map(
-        torch.tensor, in_process(attend_to_a_filled_cache, tiny("llama"))
-    )
+    flags = flags_for("llama", *FP8 * fp8)
+    seen = in_process(attend_to_a_filled_cache, tiny("llama"), flags)
+    query, key, value, output = map(torch.tensor, seen)
     page = pattern(Layer(name="", kind="attention", shape=(32, 2, 64), dtype=torch.float32))
     last = torch.cat([key.view(1, 2, 32), value.view(1, 2, 32)], dim=-1)
-    keys, values = torch.cat([page, 2 * page, last]).repeat_interleave(2, dim=1).chunk(2, dim=-1)
+    stored = torch.cat([page, 2 * page, last]).to(torch.float8_e4m3fn if fp8 else torch.float32)
+    keys, values = stored.float().repeat_interleave(2, dim=1).chunk(2, dim=-1)
     scores = torch.einsum("hc,thc->ht", query.view(4, 32), keys) / math.sqrt(32)
     expected = torch.einsum("ht,thc->hc", scores.softmax(-1), values)
     torch.testing.assert_close(output.view(4, 32), expected, atol=0.01, rtol=0.01)

@@ -8,7 +8,16 @@ import torch
 
 from kvfill.core.recording.reader import Recording
 from kvfill.errors import KVFillError
-from tests.support.engines import SMOLLM, SMOLLM_FLAGS, flags_for, generate, runs, write_prompts
+from tests.support.engines import (
+    FP8,
+    NEEDS_FP8,
+    SMOLLM,
+    SMOLLM_FLAGS,
+    flags_for,
+    generate,
+    runs,
+    write_prompts,
+)
 from tests.support.processes import ROOT, in_process, kvfill
 from tests.support.tokens import prompt_of
 
@@ -74,10 +83,13 @@ def test_draft_layers_are_recorded(tiny, tmp_path):
     assert replayed.counts["accepted"] >= real.counts["accepted"] - 2 > 0
 
 
-@pytest.mark.parametrize("name", ["mla", "conv-hybrid", "linear-attention-hybrid"])
+@pytest.mark.parametrize(
+    "name",
+    ["mla", "conv-hybrid", "linear-attention-hybrid", pytest.param("llama", marks=NEEDS_FP8)],
+)
 def test_replay_continues_as_decode_does(name, tiny, tmp_path):
-    """In bfloat16 these models' prefill and decode disagree even without a fill."""
-    model, flags, prompt = tiny(name), flags_for(name), prompt_of(128)
+    """In bfloat16, or with an fp8 cache, prefill and decode can disagree even without a fill."""
+    model, flags, prompt = tiny(name), flags_for(name, *FP8 * (name == "llama")), prompt_of(128)
     (real,) = in_process(runs, model, flags, [("prefill", [prompt])], 9)
     longer = [prompt + real.token_ids[0][:1]]
     replay = record(model, flags, longer, tmp_path)

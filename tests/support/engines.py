@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+import torch
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3})
 SMALL = ["--enforce-eager", "--kv-cache-memory-bytes", "64M", "--no-enable-prefix-caching"]
@@ -9,6 +12,11 @@ SMOLLM_FLAGS = [
     *("--enforce-eager", "--dtype", "float32", "--max-model-len", "2200"),
     *("--kv-cache-memory-bytes", "512M"),
 ]
+FP8 = ["--kv-cache-dtype", "fp8"]
+NEEDS_FP8 = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512" and not torch.cuda.is_available(),
+    reason="on a CPU, an fp8 cache needs AVX-512",
+)
 
 
 def flags_for(name, *more):
