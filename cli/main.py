@@ -1,6 +1,7 @@
 """Parses the command line. Each command imports its heavy parts only once it is run."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -40,6 +41,8 @@ def build_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
     parser = build_parser()
     args, unknown = parser.parse_known_args(argv)
     if "engine_flags" in args:

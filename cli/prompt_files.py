@@ -1,5 +1,6 @@
 """Reads a file of prompts. Nothing here needs a model, so mistakes show at once."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +51,7 @@ def read_prompt_file(path: Path) -> PromptFile:
         is_corpus = suffix not in (".json", ".jsonl", ".ndjson") and not start.startswith('{"')
         if is_corpus:
             entries = list(_text(path, text))
-        elif start.startswith("[") and suffix == ".json":
+        elif re.match(r"\[\s*[{\]]", start):
             entries = list(_json_array(path, text))
         else:
             entries = list(_json_lines(path, text))
@@ -69,15 +70,15 @@ def _json_lines(path: Path, text: str) -> Iterator[Entry]:
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.removeprefix("\ufeff").strip():  # Joined files keep their BOMs.
             where = f"{path}, line {number}"
-            yield from _entry(parse_json(line, where), where)
+            yield _entry(parse_json(line, where), where)
 
 
 def _json_array(path: Path, text: str) -> Iterator[Entry]:
     for number, item in enumerate(parse_json(text, str(path)), 1):
-        yield from _entry(item, f"{path}, item {number}")
+        yield _entry(item, f"{path}, item {number}")
 
 
-def _entry(item: object, where: str) -> Iterator[Entry]:
+def _entry(item: object, where: str) -> Entry:
     fields = _fields(item, where)
     given = [name for name in FIELDS if fields.get(name) is not None]
     if len(given) != 1:
@@ -85,28 +86,30 @@ def _entry(item: object, where: str) -> Iterator[Entry]:
         raise KVFillError(f"{where}: give exactly one of {', '.join(FIELDS)}; it has {found}")
     name, value = given[0], fields[given[0]]
     if name == "prompt":
-        yield Entry(where, text=_string(value, "prompt", where))
-    elif not isinstance(value, list):
+        return Entry(where, text=_string(value, "prompt", where))
+    if not isinstance(value, list):
         raise KVFillError(f"{where}: {name} must be a list")
-    elif name == "prompt_token_ids":
+    if name == "prompt_token_ids":
         if not set(map(type, value)) <= {int}:
             raise KVFillError(f"{where}: prompt_token_ids must be whole numbers")
-        yield Entry(where, token_ids=value)
-    elif name == "messages":
+        return Entry(where, token_ids=value)
+    if name == "messages":
         messages = [_fields(message, where) for message in value]
         if not messages:
             raise KVFillError(f"{where}: messages is empty")
         for message in messages:
-            message["role"] = _string(message.get("role"), "a message's role", where).lower()
+            message["role"] = (
+                _string(message.get("role"), "a message's role", where).strip().lower()
+            )
             if not message.get("tool_calls"):
                 _string(message.get("content"), "a message's content", where)
-        yield Entry(where, messages=messages)
-    else:
-        # ShareGPT: the user's first turn, as it is. Its dumps have conversations without one.
-        turns = (_fields(turn, where) for turn in value)
-        asked = next((turn for turn in turns if str(turn.get("from")).lower() in USERS), None)
-        if asked:
-            yield Entry(where, text=_string(asked.get("value"), "a turn's value", where))
+        return Entry(where, messages=messages)
+    # ShareGPT: the user's first turn, as it is.
+    for turn in (_fields(turn, where) for turn in value):
+        if str(turn.get("from")).strip().lower() in USERS:
+            return Entry(where, text=_string(turn.get("value"), "a turn's value", where))
+    # Its dumps have conversations without one, which are left out with a notice.
+    return Entry(where, token_ids=[])
 
 
 def _fields(item: object, where: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import vllm
 import kvfill
 from kvfill.cli.engine import Engine
 from kvfill.cli.terminal import Screen, size_text
+from kvfill.cli.text import counted
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.folder import RecordingFolder
 from kvfill.core.recording.manifest import MAX_PROMPTS
@@ -41,8 +42,8 @@ def record_prompts(
 
     size = sum(file_size(layers, len(prompt)) for prompt in missing.values() for layers in ranks)
     screen.say(
-        f"{len(missing)} prompts to record, {len(wanted) - len(missing)} already there. "
-        f"Expected size: {size_text(size)}."
+        f"{counted(len(missing), 'prompt')} to record, "
+        f"{len(wanted) - len(missing)} already there. Expected size: {size_text(size)}."
     )
     free = shutil.disk_usage(folder.folder).free
     if size + FILE_OVERHEAD * len(missing) * len(ranks) > free:

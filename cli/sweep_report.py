@@ -7,6 +7,7 @@ from typing import Any
 from kvfill.cli.files import Report, write_csv, write_html, write_json
 from kvfill.cli.sweep import MaxBatch, Point, Results
 from kvfill.cli.terminal import Table, figure, print_lines, print_table
+from kvfill.cli.text import counted
 
 HEADINGS = (
     *("context", "batch", "TPOT ms", "tok/s", "tok/s user", "step p50", "step p90", "step p99"),
@@ -62,10 +63,11 @@ def _is_marked(point: Point) -> bool:
 
 
 def _mark_note(point: Point) -> str:
-    events = [f"{point.prefilled_tokens} tokens were really prefilled"] * bool(
-        point.prefilled_tokens
-    )
-    events += [f"{point.preemptions} preemptions cut the timing short"] * bool(point.preemptions)
+    events = []
+    if point.prefilled_tokens:
+        events.append(f"{point.prefilled_tokens} tokens were really prefilled")
+    if point.preemptions:
+        events.append(f"{counted(point.preemptions, 'preemption')} cut the timing short")
     return f"* Context {point.context}, batch {point.batch}: {' and '.join(events)}."
 
 

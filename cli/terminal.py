@@ -135,7 +135,10 @@ def engine_screen(verbose: bool) -> Iterator[Screen]:
     # By descriptor, since native libraries and worker processes write there too.
     streams = sys.stdout, sys.stderr
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with tempfile.TemporaryFile("a+b") as log, open(saved[2], "w", closefd=False) as terminal:
+    with (
+        tempfile.TemporaryFile("a+b") as log,
+        open(saved[2], "w", errors="backslashreplace", closefd=False) as terminal,
+    ):
         screen = Screen(terminal, log)
         _redirect(streams, dict.fromkeys(saved, log.fileno()))
         try:

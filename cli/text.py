@@ -17,6 +17,10 @@ def one_line(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in words)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def read_text(path: Path, max_bytes: int) -> str:
     """UTF-8, or UTF-16 with its BOM. Every kind of line end becomes a newline."""
     try:

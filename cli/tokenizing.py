@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from kvfill.cli.engine_flags import EngineFlags
 from kvfill.cli.prompt_files import Entry, PromptFile
+from kvfill.cli.text import counted
 from kvfill.errors import KVFillError
 
 # A corpus is tokenized in pieces of about this many characters, and only as far as it is needed.
@@ -44,7 +45,10 @@ def tokenize(
         if len(prompts) == most:
             break
     if too_short:
-        say(f"Left out {len(too_short)} prompts of under two tokens, first {too_short[0]}.")
+        say(
+            f"Left out {counted(len(too_short), 'prompt')} with no user turn or under two tokens, "
+            f"first {too_short[0]}."
+        )
     if not prompts:
         raise KVFillError(f"{file.path} holds no prompt of {context or 2} tokens")
     return prompts
@@ -52,7 +56,7 @@ def tokenize(
 
 def require_count(prompts: list[list[int]], count: int | None, file: PromptFile) -> None:
     if count and len(prompts) < count:
-        raise KVFillError(f"--count is {count}, but {file.path} gives only {len(prompts)} prompts")
+        raise KVFillError(f"--count is {count}, but {file.path} gives only {len(prompts)}")
 
 
 def _tokens(entry: Entry, flags: EngineFlags, special: bool = True) -> list[int]:

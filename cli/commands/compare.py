@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvfill.cli import arguments
 from kvfill.cli.prompt_files import read_prompt_file
+from kvfill.cli.text import counted
 from kvfill.errors import KVFillError
 
 DEFAULT_COUNT = 8
@@ -56,7 +57,7 @@ def run(args: Namespace) -> None:
         count = args.count or DEFAULT_COUNT
         prompts = tokenize(file, flags, args.context, count, args.output_len, screen.say)
         require_count(prompts, args.count, file)
-        screen.say(f"Comparing on {len(prompts)} prompts, as one batch.")
+        screen.say(f"Comparing on {counted(len(prompts), 'prompt')}, as one batch.")
 
         from kvfill.cli.comparison import compare, require_room
         from kvfill.cli.engine import running_engine

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kvfill.cli import arguments
 from kvfill.cli.prompt_files import read_prompt_file
+from kvfill.cli.text import counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -38,4 +39,4 @@ def run(args: Namespace) -> None:
             running_engine(flags, PREFILL, screen) as engine,
         ):
             recorded = record_prompts(engine, folder, prompts, screen)
-    print_lines([f"Recorded {recorded} prompts; {args.out} now holds {len(folder)}."])
+    print_lines([f"Recorded {counted(recorded, 'prompt')}; {args.out} now holds {len(folder)}."])

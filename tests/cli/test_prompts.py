@@ -47,10 +47,14 @@ def test_context_and_count_cut_a_list_of_prompts(read):
     assert read("\n".join(LINES), context=2, count=2) == [[1, 10], [7, 8]]
 
 
-def test_sharegpt_gives_each_conversations_first_question(read):
-    turns = [{"from": "system", "value": "w9"}, {"from": "human", "value": "w5 w6"}]
+@pytest.mark.parametrize("name", ["share.json", "share.jsonl"])
+def test_sharegpt_gives_each_conversations_first_question(name, read):
+    turns = [{"from": "system", "value": "w9"}, {"from": "Human ", "value": "w5 w6"}]
     items = [{"id": "a", "conversations": turns}, {"id": "b", "conversations": []}]
-    assert read(json.dumps(items, indent=2), "share.json") == [[1, 5, 6]]
+    said = []
+    assert read(json.dumps(items, indent=2), name, say=said.append) == [[1, 5, 6]]
+    assert said[0].startswith("Left out 1 prompt with no user turn")
+    assert said[0].endswith("item 2.")
 
 
 @pytest.mark.parametrize(
