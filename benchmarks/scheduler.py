@@ -36,13 +36,13 @@ def measure(strategy, count):
     for hook in HOOKS:
         setattr(rig.scheduler.connector, hook, timed(getattr(rig.scheduler.connector, hook), hooks))
     gc.collect()
-    gc.freeze()  # as vLLM's engine does after its start
+    gc.disable()  # A collection walks the whole of each prompt, and bills whoever allocates next.
     for prompt in prompts:
         timed(rig.scheduler.add_request, scheduling)(timed(rig.request, creating)(prompt))
     output = timed(rig.scheduler.schedule, scheduling)()
     assert output.total_num_scheduled_tokens == count
     timed(pickle.dumps, sending)(output.kv_connector_metadata)
-    gc.unfreeze()
+    gc.enable()
     return sum(hooks) + sum(sending), sum(scheduling) - sum(hooks), sum(creating)
 
 

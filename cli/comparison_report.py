@@ -86,4 +86,4 @@ def _verdict(best: str | None, outcomes: Mapping[str, Outcome], tolerance: float
     caveat = " The timing is too noisy to be sure of that: raise --repeats." if unsure else ""
     if best is None:
         return f"No strategy measured {limit}.{caveat}"
-    return f"The cheapest strategy {limit}: {best}.{caveat}"
+    return f"The cheapest strategy {limit} is {best!r}.{caveat}"
