@@ -34,20 +34,22 @@ def sweep_plots(points: Sequence[Row]) -> dict[str, Figure]:
 def comparison_plots(runs: Mapping[str, Row], tolerance: float) -> dict[str, Figure]:
     fills = {name: run for name, run in runs.items() if run["tpot_change"]}
     change, axes = _figure("time per output token against real prefill (%)", "")
-    axes.axvspan(-100 * tolerance, 100 * tolerance, color="#e4f2e4", label="tolerance")
+    axes.axvspan(-100 * tolerance, 100 * tolerance, color="#e4f2e4")
     axes.axvline(0, color="gray", linewidth=1)
     for row, run in enumerate(fills.values()):
         low, middle, high = (100 * run["tpot_change"][key] for key in ("low", "estimate", "high"))
         axes.errorbar(middle, row, xerr=[[middle - low], [high - middle]], fmt="oC0", capsize=4)
     _name_rows(axes, list(fills))
-    axes.legend()
 
     first_token, axes = _figure("time to first token (ms)", "")
     bars = axes.barh(range(len(runs)), [run["ttft_ms"] for run in runs.values()])
     axes.bar_label(bars, fmt="{:,.0f}", padding=3)
     axes.margins(x=0.15)
     _name_rows(axes, list(runs))
-    return {"Decode speed, with its 95% interval": change, "Time to first token": first_token}
+    return {
+        "Decode speed: 95% intervals, and the tolerance in green": change,
+        "Time to first token": first_token,
+    }
 
 
 def _figure(x_label: str, y_label: str) -> tuple[Figure, Axes]:
