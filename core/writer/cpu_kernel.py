@@ -193,9 +193,8 @@ def streaming_is_faster() -> bool:
         _launch(table, 1, streams)
         return time.perf_counter() - started
 
-    streaming, plain = map(
-        min, zip(*((seconds(True), seconds(False)) for _ in range(3)), strict=True)
-    )
+    trials = [(seconds(True), seconds(False)) for _ in range(3)]
+    streaming, plain = min(each for each, _ in trials), min(each for _, each in trials)
     return streaming < plain * PLAIN_MARGIN
 
 
