@@ -36,16 +36,18 @@ def record(model, flags, prompts, tmp_path):
     return {"name": "replay", "path": str(tmp_path / "recording")}
 
 
-def assert_replay_equals_prefill(model, flags, prompts, tmp_path, others=("constant", "random")):
+def assert_replay_equals_prefill(
+    model, flags, prompts, tmp_path, others=("constant", "random"), run=runs
+):
     replay = record(model, flags, prompts, tmp_path)
     jobs = [(strategy, prompts) for strategy in ("prefill", replay, *others)]
-    real, replayed, *synthetic = in_process(runs, model, flags, jobs)
+    real, replayed, *synthetic = in_process(run, model, flags, jobs)
     assert real.prefilled_tokens == sum(len(prompt) - 1 for prompt in prompts)
     assert replayed.token_ids == real.token_ids
     assert (replayed.prefilled_tokens, replayed.fidelities) == (0, {"exact"})
-    for run in synthetic:
-        assert (run.prefilled_tokens, run.fidelities) == (0, {"synthetic"})
-        assert run.token_ids != real.token_ids
+    for each in synthetic:
+        assert (each.prefilled_tokens, each.fidelities) == (0, {"synthetic"})
+        assert each.token_ids != real.token_ids
     return real, replayed, *synthetic
 
 
@@ -60,11 +62,26 @@ def test_replay_gives_real_prefills_tokens_with_real_weights(tmp_path):
     )
 
 
-@pytest.mark.parametrize("parallel", [["-tp", "2"], PIPELINE], ids=["tensor", "pipeline"])
-def test_every_strategy_runs_on_two_ranks(parallel, tiny, tmp_path):
+def runs_with_spawned_workers(*arguments):
+    """A spawned worker inherits nothing, so it has to find the connector and the plugin itself."""
+    from vllm.utils.system_utils import get_mp_context
+    from vllm.v1.executor import multiproc_executor
+
+    multiproc_executor.get_mp_context = get_mp_context
+    return runs(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "run"),
+    [(["-tp", "2"], runs_with_spawned_workers), (PIPELINE, runs)],
+    ids=["tensor", "pipeline"],
+)
+def test_every_strategy_runs_on_two_ranks(parallel, run, tiny, tmp_path):
     flags = flags_for("llama", *CHUNKED, *parallel)
     others = "constant", "random", "outliers"
-    _, replayed, *_ = assert_replay_equals_prefill(tiny("llama"), flags, PROMPTS, tmp_path, others)
+    _, replayed, *_ = assert_replay_equals_prefill(
+        tiny("llama"), flags, PROMPTS, tmp_path, others, run
+    )
     manifest = Recording(tmp_path / "recording").manifest
     assert len(manifest.ranks) == 2
     layers = [layer for rank in manifest.ranks for layer in rank.values()]

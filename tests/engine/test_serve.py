@@ -7,24 +7,20 @@ import random
 import re
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support.engines import flags_for
-from tests.support.processes import ENGINE_ENVIRONMENT, kvfill
+from tests.support.processes import kvfill, start_vllm
 
 pytestmark = pytest.mark.engine
 
 HOST = "127.0.0.1"
-VLLM = str(Path(sys.executable).with_name("vllm"))
 
 
 class Server:
@@ -66,10 +62,12 @@ class Server:
         return sum(each.memory_info().rss for each in [parent, *parent.children(True)]) / 2**20
 
     def bench(self, *flags):
-        command = [VLLM, "bench", "serve", "--host", HOST, "--port", str(self.port), *flags]
-        done = subprocess.run([*command, "--model", self.model], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[-2000:]
-        return int(re.search(r"Successful requests: +(\d+)", done.stdout)[1])
+        target = ["--host", HOST, "--port", self.port, "--model", self.model]
+        log = self.log.with_name("bench.log")
+        process = start_vllm(["bench", "serve", *target, *flags], log)
+        process.join()
+        assert process.exitcode == 0, log.read_text()[-2000:]
+        return int(re.search(r"Successful requests: +(\d+)", log.read_text())[1])
 
 
 @contextmanager
@@ -78,29 +76,13 @@ def serving(model, extra, folder, *flags):
         port = probe.getsockname()[1]
     transfer = {"kv_connector": "KVFillConnector", "kv_role": "kv_both"}
     transfer["kv_connector_extra_config"] = extra
-    command = [
-        VLLM,
-        "serve",
-        model,
-        "--host",
-        HOST,
-        "--port",
-        str(port),
-        *flags_for("llama", *flags),
-    ]
-    environment = os.environ | ENGINE_ENVIRONMENT | {"VLLM_LOG_STATS_INTERVAL": "2"}
-    with (folder / "server.log").open("w") as log:
-        process = subprocess.Popen(
-            [*command, "--kv-transfer-config", json.dumps(transfer)],
-            env=environment,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
+    command = ["serve", model, "--host", HOST, "--port", port, *flags_for("llama", *flags)]
+    command += ["--kv-transfer-config", json.dumps(transfer)]
+    process = start_vllm(command, folder / "server.log", VLLM_LOG_STATS_INTERVAL="2")
     server = Server(model, port, process, folder / "server.log")
     try:
         for _ in range(600):
-            assert process.poll() is None, server.log.read_text()[-3000:]
+            assert process.is_alive(), server.log.read_text()[-3000:]
             with suppress(ConnectionError), server.open("/health"):
                 break
             time.sleep(0.5)
@@ -108,7 +90,7 @@ def serving(model, extra, folder, *flags):
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        process.join()
 
 
 @pytest.fixture(scope="module")

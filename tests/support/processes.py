@@ -36,6 +36,27 @@ def kvfill(*arguments, before=None):
     return in_process(_main, list(map(str, arguments)), before)
 
 
+def start_vllm(arguments, log, **environment):
+    """Start the `vllm` command as the leader of a process group, with its output in a file."""
+    os.environ.update(ENGINE_ENVIRONMENT)
+    log.touch()
+    process = CONTEXT.Process(target=_vllm, args=(list(map(str, arguments)), log, environment))
+    process.start()
+    return process
+
+
+def _vllm(arguments, log, environment):
+    from vllm.entrypoints.cli.main import main
+
+    os.setsid()
+    os.environ.update(environment)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.argv = ["vllm", *arguments]
+    main()
+
+
 def _main(arguments, before):
     from kvfill.cli.main import main
 
