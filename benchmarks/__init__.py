@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-# A borrowed GPU machine may have nothing but torch and Triton, and no way to install kvfill.
+# A GPU machine may have nothing but torch and Triton, and no way to install kvfill.
 if importlib.util.find_spec("kvfill") is None:
     root = Path(__file__).parents[1]
     spec = importlib.util.spec_from_file_location(
