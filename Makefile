@@ -36,7 +36,7 @@ lint: $(ENGINE)/has-tools
 	$(ENGINE)/bin/ruff check .
 	$(ENGINE)/bin/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed
-	cp -r package build/typed/kvfill && cp -r cli core plugins strategies build/typed/kvfill
+	cp -r package build/typed/kvfill && cp -r $(wildcard cli core measure plugins strategies) build/typed/kvfill
 	cd build/typed && $(YIELD) $(CURDIR)/$(ENGINE)/bin/mypy \
 		--config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache \
 		kvfill $(CURDIR)/scripts $(CURDIR)/examples/*/*.py

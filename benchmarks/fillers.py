@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
-from kvfill.core.codec import Codec, dtype_name
+from kvfill.core.cache.codec import Codec, dtype_name
+from kvfill.core.cache.resolver import CacheLayer, Group, ResolvedGroup
 from kvfill.core.config import build_strategy
-from kvfill.core.filler import Filler
-from kvfill.core.plan import PlanBuilder
+from kvfill.core.fill.filler import Filler
+from kvfill.core.fill.plan import PlanBuilder
 from kvfill.core.recording.folder import RecordingFolder
 from kvfill.core.recording.manifest import RecordedLayer
 from kvfill.core.recording.page_file import PageFileWriter, prompt_id, token_bytes
-from kvfill.core.resolver import CacheLayer, Group, ResolvedGroup
 from kvfill.plugins import Cache, Layer, Request
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from kvfill.core.codec import Format
+from kvfill.core.cache.codec import Format
 from kvfill.core.recording.errors import RecordingError
 
 FILE_NAME = "manifest.json"

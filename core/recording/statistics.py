@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvfill.core.codec import Codec
+from kvfill.core.cache.codec import Codec
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.manifest import RecordedLayer
 from kvfill.core.recording.reader import Recording

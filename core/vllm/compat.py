@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
-from kvfill.core.resolver import Group, GroupKind
+from kvfill.core.cache.resolver import Group, GroupKind
 
 # Without this hook, the only sign of a sleep is that the scheduler is told to reset its cache.
 WORKERS_HEAR_OF_WAKING = hasattr(KVConnectorBase_V1, "restore_kv_caches")

@@ -13,8 +13,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from kvfill.core.config import FillConfig, parse_config
 from kvfill.core.vllm.layers import resolve_groups
 from kvfill.core.vllm.metrics import FillPromMetrics, FillStats
-from kvfill.core.vllm.scheduler import FillMetadata, SchedulerHalf
-from kvfill.core.vllm.worker import WorkerHalf
+from kvfill.core.vllm.scheduler import ConnectorScheduler, FillMetadata
+from kvfill.core.vllm.worker import ConnectorWorker
 
 
 class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
@@ -23,9 +23,9 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._config = self.read_config(self._kv_transfer_config.kv_connector_extra_config)
-        self._worker: WorkerHalf | None = None
+        self._worker: ConnectorWorker | None = None
         if role == KVConnectorRole.SCHEDULER:
-            self._scheduler = SchedulerHalf(self._config, vllm_config, kv_cache_config)
+            self._scheduler = ConnectorScheduler(self._config, vllm_config, kv_cache_config)
 
     @classmethod
     def read_config(cls, extra_config: object) -> FillConfig:
@@ -89,7 +89,7 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
         self._groups = resolve_groups(self._vllm_config, self._kv_cache_config, kv_caches)
-        self._worker = WorkerHalf(self._config, self._vllm_config, self._groups)
+        self._worker = ConnectorWorker(self._config, self._vllm_config, self._groups)
 
     def restore_kv_caches(self) -> None:
         if self._worker:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from kvfill.core.codec import Codec
+from kvfill.core.cache.codec import Codec
 from kvfill.plugins.inputs import LayerKind
 
 # With these instruction sets the CPU backend keeps, for each head, K transposed and then V.

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kvfill.core.codec import dtype_name
+from kvfill.core.cache.codec import dtype_name
 from kvfill.core.recording.safetensors import read_header
 
 SAMPLED_TENSORS = 1024

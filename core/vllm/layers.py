@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from kvfill.core.block_size import BackendSizes, MultipleOf
-from kvfill.core.codec import Codec, dtype_name
-from kvfill.core.resolver import CacheLayer, Group, ResolvedGroup, resolve_split
+from kvfill.core.cache.block_size import BackendSizes, MultipleOf
+from kvfill.core.cache.codec import Codec, dtype_name
+from kvfill.core.cache.resolver import CacheLayer, Group, ResolvedGroup, resolve_split
 from kvfill.core.vllm import compat, formats
 from kvfill.errors import KVFillError
 from kvfill.log import logger

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from kvfill.core.plan import columns_holding
+from kvfill.core.cache.resolver import NULL_BLOCK, ResolvedGroup
+from kvfill.core.fill.plan import columns_holding
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.manifest import PageFile, RankLayers, RecordedLayer
 from kvfill.core.recording.page_file import PageFileWriter
-from kvfill.core.resolver import NULL_BLOCK, ResolvedGroup
 
 COPY_BYTES = 16 << 20
 

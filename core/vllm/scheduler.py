@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
+from kvfill.core.cache.resolver import Group
 from kvfill.core.config import FillConfig
-from kvfill.core.plan import GroupPlan, PlanBuilder, columns_holding
-from kvfill.core.resolver import Group
-from kvfill.core.startup import filled_for_each_request, warn_of_config
+from kvfill.core.fill.plan import GroupPlan, PlanBuilder, columns_holding
+from kvfill.core.fill.startup import filled_for_each_request, warn_of_config
 from kvfill.core.vllm import compat
 from kvfill.core.vllm.metrics import FillStats
 from kvfill.core.vllm.reasons import REASONS, reason_to_decline
@@ -52,7 +52,7 @@ class Tracked:
     admitted: bool = False
 
 
-class SchedulerHalf:
+class ConnectorScheduler:
     def __init__(self, config: FillConfig, vllm_config: Any, kv_cache_config: Any) -> None:
         self.stats = FillStats()
         self.requests: dict[str, Tracked] = {}

@@ -18,8 +18,8 @@ from kvfill.core.vllm.connector import KVFillConnector
 from kvfill.core.vllm.identity import identity
 from kvfill.core.vllm.layers import worker_rank
 from kvfill.core.vllm.recorder import Chunk, PromptRecorder, chunk_of, recorded_layers
-from kvfill.core.vllm.scheduler import FillMetadata, SchedulerHalf
-from kvfill.core.vllm.worker import WorkerHalf
+from kvfill.core.vllm.scheduler import ConnectorScheduler, FillMetadata
+from kvfill.core.vllm.worker import ConnectorWorker
 from kvfill.errors import KVFillError
 from kvfill.plugins import Fidelity, Offer, Request, Strategy, StrategyOptions
 from kvfill.plugins.discovery import PREFILL
@@ -62,9 +62,9 @@ class SteeredConnector(KVFillConnector):
             if key not in self._halves:
                 config = self.read_config({"strategy": choice})
                 self._halves[key] = (
-                    SchedulerHalf(config, self._vllm_config, self._kv_cache_config)
+                    ConnectorScheduler(config, self._vllm_config, self._kv_cache_config)
                     if in_scheduler
-                    else WorkerHalf(config, self._vllm_config, self._groups)
+                    else ConnectorWorker(config, self._vllm_config, self._groups)
                 )
         except KVFillError as error:
             return str(error)

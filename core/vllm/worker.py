@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from kvfill.core.cache.resolver import ResolvedGroup
 from kvfill.core.config import FillConfig
-from kvfill.core.filler import Filler
-from kvfill.core.plan import GroupPlan
-from kvfill.core.resolver import ResolvedGroup
-from kvfill.core.startup import filled_at_startup, report_groups
-from kvfill.core.stopwatch import Stopwatch
+from kvfill.core.fill.filler import Filler
+from kvfill.core.fill.plan import GroupPlan
+from kvfill.core.fill.startup import filled_at_startup, report_groups
+from kvfill.core.fill.stopwatch import Stopwatch
 from kvfill.core.vllm.identity import identity
 from kvfill.core.vllm.layers import worker_rank
 from kvfill.core.vllm.metrics import FillStats
@@ -24,7 +24,7 @@ def describe_cache(vllm_config: Any, groups: Sequence[ResolvedGroup]) -> Cache:
     )
 
 
-class WorkerHalf:
+class ConnectorWorker:
     def __init__(
         self, config: FillConfig, vllm_config: Any, groups: Sequence[ResolvedGroup]
     ) -> None:

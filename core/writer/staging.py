@@ -44,11 +44,11 @@ class Stager:
     def _target_ranges(self, targets: Targets) -> Iterator[slice]:
         """Runs of targets whose pages for one row fit a slot."""
         first = used = 0
-        for index, walk in enumerate(targets.walks):
-            if used + walk.page_bytes > self.slot_bytes:
+        for index, runs in enumerate(targets.page_runs):
+            if used + runs.page_bytes > self.slot_bytes:
                 yield slice(first, index)
                 first, used = index, 0
-            used += walk.page_bytes
+            used += runs.page_bytes
         yield slice(first, None)
 
     def _land(self, piece: Transfer) -> Transfer:

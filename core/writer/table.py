@@ -1,6 +1,6 @@
 """The one int64 array from which a kernel reads a whole step's work.
 
-It starts with a job for each target: a `Walk` and then the last four fields below. After the
+It starts with a job for each target: a `PageRuns` and then the last four fields below. After the
 jobs come each transfer's rows, and a source address for each target and row.
 """
 
@@ -39,7 +39,7 @@ class Table(NamedTuple):
 
 
 def build_table(transfers: Sequence[Transfer], pinned: bool = False) -> Table:
-    jobs = sum(len(transfer.targets.walks) for transfer in transfers)
+    jobs = sum(len(transfer.targets.page_runs) for transfer in transfers)
     size = jobs * JOB_FIELDS + sum(len(t.rows) + t.offsets.numel() for t in transfers)
     entries = torch.empty(size, dtype=torch.int64, pin_memory=pinned)
     fields: list[int] = []
@@ -52,8 +52,8 @@ def build_table(transfers: Sequence[Transfer], pinned: bool = False) -> Table:
         entries[rows_at:sources_at].copy_(transfer.rows)
         sources = entries[sources_at:end].view(-1, pages)
         torch.add(transfer.offsets, transfer.buffers.addresses[transfer.which], out=sources)
-        for index, walk in enumerate(transfer.targets.walks):
-            fields += (*walk, pages, rows_at, sources_at + index * pages, tiles)
-            tiles += pages * -(-walk.page_bytes // TILE_BYTES)
+        for index, runs in enumerate(transfer.targets.page_runs):
+            fields += (*runs, pages, rows_at, sources_at + index * pages, tiles)
+            tiles += pages * -(-runs.page_bytes // TILE_BYTES)
     entries[: len(fields)].copy_(torch.tensor(fields))
     return Table(entries, jobs, tiles)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 
-class Walk(NamedTuple):
+class PageRuns(NamedTuple):
     """A page as `outer * inner` runs of contiguous bytes, in the order of its own memory."""
 
     address: int
@@ -21,7 +21,7 @@ class Walk(NamedTuple):
     run: int
 
     @classmethod
-    def of(cls, view: torch.Tensor) -> "Walk":
+    def of(cls, view: torch.Tensor) -> "PageRuns":
         _, heads, slots, run = view.shape
         axes = [(heads, view.stride(1), slots * run), (slots, view.stride(2), run)]
         axes = sorted((axis for axis in axes if axis[0] > 1), key=lambda axis: -axis[1])
@@ -46,10 +46,10 @@ class Targets:
                 raise ValueError("a target must be a 4-D uint8 view whose last axis is dense")
             if view.device != self.device:
                 raise ValueError("targets must share a device")
-        self.walks = tuple(Walk.of(view) for view in views)
+        self.page_runs = tuple(PageRuns.of(view) for view in views)
         self.num_rows = min(len(view) for view in views)
-        self.page_bytes = torch.tensor([[walk.page_bytes] for walk in self.walks])
-        self.row_bytes = sum(walk.page_bytes for walk in self.walks)
+        self.page_bytes = torch.tensor([[runs.page_bytes] for runs in self.page_runs])
+        self.row_bytes = sum(runs.page_bytes for runs in self.page_runs)
 
 
 class Buffers:

@@ -75,15 +75,14 @@ def test_async_scheduling_gives_the_same_tokens(tiny):
 
 def attend_to_a_filled_cache(model, flags):
     """What the engine's own attention layer gives for a query, over kvfill's pages."""
-    from kvfill.cli.engine import Engine
-    from kvfill.cli.engine_flags import EngineFlags
-    from kvfill.cli.timing import run_batch
+    from tests.support.driver import started
 
-    engine = Engine(EngineFlags(str(model), flags), "tests.support.plugins:Patterned")
-    layer = engine.config.compilation_config.static_forward_context["model.layers.0.self_attn.attn"]
     seen = []
-    layer.register_forward_hook(lambda _, inputs, output: seen.append([*inputs, output]))
-    run_batch(engine, [prompt_of(65)], 1)
+    with started(model, flags) as engine:
+        layers = engine.config.compilation_config.static_forward_context
+        layer = layers["model.layers.0.self_attn.attn"]
+        layer.register_forward_hook(lambda _, inputs, output: seen.append([*inputs, output]))
+        engine.run("tests.support.plugins:Patterned", [prompt_of(65)], 1)
     return [each.cpu().tolist() for each in seen[0]]
 
 

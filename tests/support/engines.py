@@ -32,20 +32,10 @@ def write_prompts(path, prompts):
 
 def runs(model, flags, jobs, output_len=8):
     """One engine, and a timing `Run` for each (strategy, prompts)."""
-    from kvfill.cli.engine import Engine
-    from kvfill.cli.engine_flags import EngineFlags
-    from kvfill.cli.timing import run_batch
+    from tests.support.driver import started
 
-    engine = Engine(EngineFlags(str(model), flags), "prefill")
-    try:
-        done = []
-        for strategy, prompts in jobs:
-            engine.use(strategy)
-            engine.on_connectors("wipe")
-            done.append(run_batch(engine, prompts, output_len))
-        return done
-    finally:
-        engine.shutdown()
+    with started(model, flags) as engine:
+        return [engine.run(strategy, prompts, output_len) for strategy, prompts in jobs]
 
 
 def generate(model, extra, prompts, **engine):

@@ -9,8 +9,8 @@ from vllm.model_executor.models import registry
 from vllm.v1.executor import multiproc_executor
 
 MODULES = [
-    "kvfill.cli.engine",
-    "kvfill.core.vllm.steered",
+    "kvfill.core.vllm.connector",
+    "tests.support.driver",
     "vllm.entrypoints.llm",
     "vllm.entrypoints.cli.serve",
 ]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvfill.core.plan import GroupPlan
-from kvfill.core.resolver import NULL_BLOCK
+from kvfill.core.cache.resolver import NULL_BLOCK
+from kvfill.core.fill.plan import GroupPlan
 from kvfill.core.vllm.scheduler import FillMetadata
 from kvfill.errors import KVFillError
 from tests.support import groups as kv

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvfill.core.codec import Codec
+from kvfill.core.cache.codec import Codec
 
 FP8 = torch.float8_e4m3fn
 CODECS = [

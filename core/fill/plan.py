@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfill.core.resolver import NULL_BLOCK, Group
+from kvfill.core.cache.resolver import NULL_BLOCK, Group
 
 
 class GroupPlan(NamedTuple):

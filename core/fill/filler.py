@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from kvfill.core.plan import GroupPlan
-from kvfill.core.resolver import NULL_BLOCK, ResolvedGroup
-from kvfill.core.sources import ValuesSource, build_sources
+from kvfill.core.cache.resolver import NULL_BLOCK, ResolvedGroup
+from kvfill.core.fill.plan import GroupPlan
+from kvfill.core.fill.sources import ValuesSource, build_sources
 from kvfill.core.writer import Transfer, Writer
 from kvfill.plugins import BankStrategy, Cache, Pages, Strategy
 from kvfill.plugins.checks import blamed_on

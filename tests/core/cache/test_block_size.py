@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvfill.core.block_size import MultipleOf, select_kernel_block_size
-from kvfill.core.resolver import Group, resolve_split
+from kvfill.core.cache.block_size import MultipleOf, select_kernel_block_size
+from kvfill.core.cache.resolver import Group, resolve_split
 from kvfill.errors import KVFillError
 
 SIZES = st.sampled_from([1, 8, 16, 24, 32, 48, 64, 128, 256])

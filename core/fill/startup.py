@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kvfill.core.codec import dtype_name
+from kvfill.core.cache.codec import dtype_name
+from kvfill.core.cache.resolver import CacheLayer, Group, ResolvedGroup
 from kvfill.core.config import FillConfig
-from kvfill.core.resolver import CacheLayer, Group, ResolvedGroup
 from kvfill.log import logger
 from kvfill.plugins import RawStrategy, Strategy
 

@@ -5,8 +5,8 @@ from typing import Protocol
 
 import torch
 
-from kvfill.core.banks import Plane, encode_bank, losses, warn_of
-from kvfill.core.resolver import CacheLayer, ResolvedGroup
+from kvfill.core.cache.resolver import CacheLayer, ResolvedGroup
+from kvfill.core.fill.banks import Plane, encode_bank, losses, warn_of
 from kvfill.core.writer import Buffers, Targets, Transfer
 from kvfill.plugins import BankStrategy, Pages, RawStrategy, Strategy, checks
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvfill.core import filler, sources
+from kvfill.core.fill import filler, sources
 from kvfill.errors import StrategyError
 from tests.support import groups as kv
 from tests.support.plugins import Patterned

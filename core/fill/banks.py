@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from kvfill.core.codec import dtype_name, largest, to_bytes
-from kvfill.core.resolver import CacheLayer
+from kvfill.core.cache.codec import dtype_name, largest, to_bytes
+from kvfill.core.cache.resolver import CacheLayer
 from kvfill.log import logger
 
 # Values encoded at once, which bounds the temporaries.

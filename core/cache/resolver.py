@@ -7,8 +7,8 @@ from typing import Literal
 
 import torch
 
-from kvfill.core.block_size import BackendSizes, describe_backends, select_kernel_block_size
-from kvfill.core.codec import Codec
+from kvfill.core.cache.block_size import BackendSizes, describe_backends, select_kernel_block_size
+from kvfill.core.cache.codec import Codec
 from kvfill.errors import KVFillError
 from kvfill.log import logger
 from kvfill.plugins import Layer

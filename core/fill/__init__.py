@@ -1,0 +1,1 @@
+"""From a step's plan, through the strategy, to the writer."""
