@@ -1,4 +1,5 @@
 import logging
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -12,6 +13,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest_plugins = ["pytester", "tests.support.fixtures"]
+
+MARKERS = [
+    "both_engines: an engine test that also runs on the latest vLLM, which is slower without a GPU",
+    "latest_only: an engine test of something that only the latest vLLM can run without a GPU",
+]
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def is_for_this_engine(item):
+    markers = {marker.name for marker in item.iter_markers()}
+    if find_spec("vllm_interpreted"):
+        return "engine" not in markers or bool(markers & {"both_engines", "latest_only"})
+    return "latest_only" not in markers or torch.cuda.is_available()
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not is_for_this_engine(item)])
+    items[:] = filter(is_for_this_engine, items)
 
 
 def pytest_runtest_setup(item):
