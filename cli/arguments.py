@@ -7,8 +7,8 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
-from kvfill.cli.text import parse_json
 from kvfill.errors import KVFillError
+from kvfill.text import parse_json
 
 UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from kvfill.cli.text import parse_json, read_text, without_repeats
 from kvfill.errors import KVFillError
+from kvfill.text import parse_json, read_text, without_repeats
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_DEPTH = 32

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from kvfill import __version__
 from kvfill.cli.commands import bench, check, compare, inspect, record, strategies
-from kvfill.cli.text import one_line
 from kvfill.errors import KVFillError
+from kvfill.text import one_line
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 

@@ -59,11 +59,11 @@ def test_the_configuration_reference_matches_the_models():
 
 
 def test_every_public_name_is_documented():
-    from kvfill.cli.sweep import MaxBatch, Point, Skipped
-    from kvfill.cli.verdict import Change, Outcome
     from kvfill.core.vllm.metrics import COUNTERS
     from kvfill.core.vllm.reasons import REASONS
     from kvfill.core.vllm.scheduler import Receipt
+    from kvfill.measure.sweep import MaxBatch, Point, Skipped
+    from kvfill.measure.verdict import Change, Outcome
 
     records = Point, Skipped, MaxBatch, Change, Outcome, Receipt
     names = [field.name for record in records for field in fields(record)]

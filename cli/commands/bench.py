@@ -46,11 +46,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from kvfill.cli.engine_flags import EngineFlags
-    from kvfill.cli.provenance import provenance
-    from kvfill.cli.terminal import engine_screen
+    from kvfill.cli.console import engine_screen
     from kvfill.core.config import build_strategy, describe_strategy
     from kvfill.core.recording.reader import Recording
+    from kvfill.measure.backends.engine_args import EngineFlags
+    from kvfill.measure.backends.provenance import provenance
     from kvfill.plugins.discovery import PREFILL
 
     real_prefill = args.strategy == PREFILL
@@ -69,9 +69,9 @@ def run(args: Namespace) -> None:
             if flags.args.max_model_len is None:
                 flags.args.max_model_len = FIT_TO_CACHE
 
-            from kvfill.cli.engine import running_engine
-            from kvfill.cli.sweep import Results, Sweep
-            from kvfill.cli.sweep_report import publish
+            from kvfill.measure.backends.in_process import running_engine
+            from kvfill.measure.reports.sweep import publish
+            from kvfill.measure.sweep import Results, Sweep
 
             grid = list(itertools.product(args.context, args.batch))
             searches = args.context if args.max_tpot_ms else []

@@ -5,8 +5,8 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from kvfill.cli.text import parse_json
 from kvfill.errors import KVFillError
+from kvfill.text import parse_json
 
 EXTRA = "kv_connector_extra_config"
 MODULE = "kv_connector_module_path"

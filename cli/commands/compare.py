@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from kvfill.cli import arguments
-from kvfill.cli.prompt_files import read_prompt_file
-from kvfill.cli.text import counted
 from kvfill.errors import KVFillError
+from kvfill.measure.prompts.files import read_prompt_file
+from kvfill.text import counted
 
 DEFAULT_COUNT = 8
 REPLAY = "replay"
@@ -41,13 +41,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     file = read_prompt_file(args.prompts)
 
-    from kvfill.cli.comparison_report import publish
-    from kvfill.cli.engine_flags import EngineFlags
-    from kvfill.cli.provenance import provenance
-    from kvfill.cli.terminal import engine_screen
-    from kvfill.cli.tokenizing import require_count, tokenize
+    from kvfill.cli.console import engine_screen
     from kvfill.core.config import build_strategy, describe_strategy
     from kvfill.core.recording.folder import RecordingFolder
+    from kvfill.measure.backends.engine_args import EngineFlags
+    from kvfill.measure.backends.provenance import provenance
+    from kvfill.measure.prompts.tokenize import require_count, tokenize
+    from kvfill.measure.reports.comparison import publish
     from kvfill.plugins.discovery import PREFILL
 
     with engine_screen(args.verbose) as screen, ExitStack() as cleanup:
@@ -59,9 +59,9 @@ def run(args: Namespace) -> None:
         require_count(prompts, args.count, file)
         screen.say(f"Comparing on {counted(len(prompts), 'prompt')}, as one batch.")
 
-        from kvfill.cli.comparison import compare, require_room
-        from kvfill.cli.engine import running_engine
-        from kvfill.cli.recording import record_prompts
+        from kvfill.measure.backends.in_process import running_engine
+        from kvfill.measure.comparison import compare, require_room
+        from kvfill.measure.recording import record_prompts
 
         engine = cleanup.enter_context(running_engine(flags, PREFILL, screen))
         require_room(engine, prompts, args.output_len)

@@ -44,7 +44,7 @@ def run(args: Namespace) -> None:
 
 
 def _show(summary: dict[str, Any]) -> None:
-    from kvfill.cli.terminal import Table, print_lines, print_table, size_text
+    from kvfill.cli.console import Table, print_lines, print_table, size_text
 
     lengths = [prompt["tokens"] for prompt in summary["prompts"]]
     valid_for = {key: value for key, value in summary["valid_for"].items() if key != "model_config"}

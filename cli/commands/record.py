@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from kvfill.cli import arguments
-from kvfill.cli.prompt_files import read_prompt_file
-from kvfill.cli.text import counted
+from kvfill.measure.prompts.files import read_prompt_file
+from kvfill.text import counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,10 +19,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     file = read_prompt_file(args.prompts)
 
-    from kvfill.cli.engine_flags import EngineFlags
-    from kvfill.cli.terminal import engine_screen, print_lines
-    from kvfill.cli.tokenizing import require_count, tokenize
+    from kvfill.cli.console import engine_screen, print_lines
     from kvfill.core.recording.folder import RecordingFolder
+    from kvfill.measure.backends.engine_args import EngineFlags
+    from kvfill.measure.prompts.tokenize import require_count, tokenize
     from kvfill.plugins.discovery import PREFILL
 
     with engine_screen(args.verbose) as screen:
@@ -31,8 +31,8 @@ def run(args: Namespace) -> None:
         prompts = tokenize(file, flags, args.context, args.count, 0, screen.say)
         require_count(prompts, args.count, file)
 
-        from kvfill.cli.engine import running_engine
-        from kvfill.cli.recording import record_prompts
+        from kvfill.measure.backends.in_process import running_engine
+        from kvfill.measure.recording import record_prompts
 
         with (
             RecordingFolder(args.out.expanduser()) as folder,

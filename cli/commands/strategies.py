@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from kvfill.cli.text import one_line
+from kvfill.text import one_line
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from kvfill.cli.terminal import Table, print_table
+    from kvfill.cli.console import Table, print_table
     from kvfill.plugins.discovery import discover
 
     registry = discover()

@@ -87,8 +87,7 @@ class PromptRecorder:
         except (OSError, RecordingError) as error:
             self._failure = error
 
-    def finish(self) -> PageFile | str:
-        """The file, or why there is none."""
+    def finish(self) -> PageFile:
         try:
             if self._failure:
                 raise self._failure
@@ -96,9 +95,7 @@ class PromptRecorder:
                 raise RecordingError(f"the engine computed {self._saved} of {self._length} tokens")
             return self._file.finish()
         except OSError as error:
-            return error.strerror or str(error)
-        except RecordingError as error:
-            return str(error)
+            raise RecordingError(error.strerror or str(error)) from error
 
     def _save_group(self, group: ResolvedGroup, chunk: Chunk) -> None:
         table = chunk.tables[group.group.index]

@@ -69,7 +69,7 @@ def test_a_real_prefill_is_marked_and_a_target_can_be_out_of_reach(tiny, tmp_pat
 
 
 def interrupt_the_second_point():
-    from kvfill.cli.engine import Engine
+    from kvfill.measure.backends.in_process import Engine
 
     generate = Engine.generate
 

@@ -4,12 +4,13 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvfill.cli.engine import Engine
-from kvfill.cli.engine_flags import EngineFlags
-from kvfill.cli.recording import record_prompts
-from kvfill.cli.terminal import Screen
-from kvfill.cli.timing import run_batch
+from kvfill.cli.console import Screen
 from kvfill.core.recording.folder import RecordingFolder
+from kvfill.core.vllm.offline import OfflineConnector
+from kvfill.measure.backends.engine_args import EngineFlags
+from kvfill.measure.backends.in_process import Engine
+from kvfill.measure.recording import record_prompts
+from kvfill.measure.timing import run_batch
 
 
 class Driver:
@@ -30,7 +31,7 @@ class Driver:
         The result has `token_ids`, `prefilled_tokens`, `fidelities`, `preemptions` and `counts`.
         """
         self._engine.use(strategy)
-        self._engine.on_connectors("wipe")
+        self._engine.on_connectors(OfflineConnector.wipe_cache)
         return run_batch(self._engine, prompts, output_len)
 
     def on_workers(self, function, *args):

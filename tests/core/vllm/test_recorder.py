@@ -38,12 +38,12 @@ def slots_of(rig, request, positions, index):
     ],
 )
 def test_what_chunks_wrote_is_what_replay_writes(groups, options, tmp_path):
-    steered = {"connector": "SteeredConnector", "module": "kvfill.core.vllm.steered"}
-    rig = Rig(groups, {"strategy": "prefill"}, **steered, **options)
+    offline = {"connector": "OfflineConnector", "module": "kvfill.core.vllm.offline"}
+    rig = Rig(groups, {"strategy": "prefill"}, **offline, **options)
     rig.scheduler.max_num_scheduled_tokens = 40
-    rig.scheduler.connector.recording = True
+    rig.scheduler.connector.is_recording = True
     with RecordingFolder(tmp_path) as folder:
-        identity, layers = rig.worker.describe()
+        identity, layers = rig.worker.describe_cache()
         folder.begin({}, identity, [layers])
         rig.worker.begin_prompt(folder.staging, PROMPT)
         request = rig.add(PROMPT[:-1], max_tokens=1)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from kvfill.cli.engine import Engine
+from kvfill.measure.backends.in_process import Engine
 
 WARM_UP_STEPS = 4
 

@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from kvfill.cli.engine_flags import EngineFlags
-from kvfill.cli.prompt_files import MAX_FILE_BYTES, read_prompt_file
-from kvfill.cli.tokenizing import require_count, tokenize
 from kvfill.errors import KVFillError
+from kvfill.measure.backends.engine_args import EngineFlags
+from kvfill.measure.prompts.files import MAX_FILE_BYTES, read_prompt_file
+from kvfill.measure.prompts.tokenize import require_count, tokenize
 
 LINES = [
     '{"prompt": "w10 w11\u2028w12", "output_tokens": 4}',

@@ -14,8 +14,8 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from kvfill.cli.text import one_line
 from kvfill.log import PREFIX
+from kvfill.text import one_line
 
 # A file or a pipe has no width to keep to.
 UNLIMITED_WIDTH = 1000

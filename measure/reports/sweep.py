@@ -4,10 +4,10 @@ from argparse import Namespace
 from dataclasses import asdict, fields
 from typing import Any
 
-from kvfill.cli.files import Report, write_csv, write_html, write_json
-from kvfill.cli.sweep import MaxBatch, Point, Results
-from kvfill.cli.terminal import Table, figure, print_lines, print_table
-from kvfill.cli.text import counted
+from kvfill.cli.console import Table, figure, print_lines, print_table
+from kvfill.measure.reports.files import Report, write_csv, write_html, write_json
+from kvfill.measure.sweep import MaxBatch, Point, Results
+from kvfill.text import counted
 
 HEADINGS = (
     *("context", "batch", "TPOT ms", "tok/s", "tok/s user", "step p50", "step p90", "step p99"),
@@ -39,7 +39,7 @@ def publish(results: Results, provenance: dict[str, Any], args: Namespace) -> No
         skipped = [each | {"skipped": each["reason"]} for each in content["skipped"]]
         write_csv(args.csv, columns, [row | provenance for row in content["points"] + skipped])
     if args.html:
-        from kvfill.cli.plots import sweep_plots
+        from kvfill.measure.reports.plots import sweep_plots
 
         report = Report(f"Decode speed of {args.model}", table, notes, provenance)
         write_html(args.html, report, sweep_plots(content["points"]))

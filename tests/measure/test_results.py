@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvfill.cli import terminal
-from kvfill.cli.files import Report, write_csv, write_html
-from kvfill.cli.provenance import without_secrets
-from kvfill.cli.sweep import largest_passing, random_prompts
-from kvfill.cli.terminal import Table, print_table
-from kvfill.cli.verdict import Change, Outcome, cheapest_within
+from kvfill.cli import console as terminal
+from kvfill.cli.console import Table, print_table
+from kvfill.measure.backends.provenance import without_secrets
+from kvfill.measure.reports.files import Report, write_csv, write_html
+from kvfill.measure.sweep import largest_passing, random_prompts
+from kvfill.measure.verdict import Change, Outcome, cheapest_within
 
 
 @given(st.integers(0, 300), st.integers(0, 300))
@@ -81,7 +81,7 @@ def test_provenance_holds_no_token():
 
 
 def test_a_table_fits_80_columns_with_no_word_cut(monkeypatch, capsys):
-    from kvfill.cli.sweep_report import HEADINGS
+    from kvfill.measure.reports.sweep import HEADINGS
 
     monkeypatch.setattr(terminal, "UNLIMITED_WIDTH", 80)
     row = [

@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvfill.cli.terminal import Table
+from kvfill.cli.console import Table
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -38,7 +38,7 @@ def write_html(path: Path, report: Report, plots: Mapping[str, Any]) -> None:
     """`plots` are matplotlib figures by their captions."""
     import jinja2
 
-    source = files("kvfill.cli").joinpath("report.html").read_text(encoding="utf-8")
+    source = files("kvfill.measure.reports").joinpath("report.html").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True).render(
         report=report,
         provenance={key: _as_text(value) for key, value in report.provenance.items()},

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvfill.cli.engine import Engine
-from kvfill.cli.timing import Run, head_start, run_batch, tpot_ms
 from kvfill.core.recording.reader import Recording
+from kvfill.measure.backends.in_process import Engine
+from kvfill.measure.timing import Run, head_start, run_batch, tpot_ms
 
 
 @dataclass(frozen=True)

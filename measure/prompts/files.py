@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvfill.cli.text import parse_json, read_text, without_repeats
 from kvfill.errors import KVFillError
+from kvfill.text import parse_json, read_text, without_repeats
 
 MAX_FILE_BYTES = 1 << 30
 FIELDS = ("prompt", "prompt_token_ids", "messages", "conversations")

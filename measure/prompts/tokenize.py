@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterator
 
-from kvfill.cli.engine_flags import EngineFlags
-from kvfill.cli.prompt_files import Entry, PromptFile
-from kvfill.cli.text import counted
 from kvfill.errors import KVFillError
+from kvfill.measure.backends.engine_args import EngineFlags
+from kvfill.measure.prompts.files import Entry, PromptFile
+from kvfill.text import counted
 
 # A corpus is tokenized in pieces of about this many characters, and only as far as it is needed.
 PIECE = 1 << 20

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 import vllm
 
 import kvfill
-from kvfill.cli.engine import Engine
-from kvfill.cli.terminal import Screen, size_text
-from kvfill.cli.text import counted
+from kvfill.cli.console import Screen, size_text
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.folder import RecordingFolder
 from kvfill.core.recording.manifest import MAX_PROMPTS
 from kvfill.core.recording.page_file import file_size, prompt_id, token_bytes
 from kvfill.core.vllm.identity import revision
+from kvfill.core.vllm.offline import OfflineConnector
+from kvfill.measure.backends.in_process import Engine
+from kvfill.text import counted
 
 # For each file: its last block on disk, and its lines in the old manifest and the new one.
 FILE_OVERHEAD = 8192
@@ -23,7 +24,7 @@ def record_prompts(
     engine: Engine, folder: RecordingFolder, prompts: Sequence[list[int]], screen: Screen
 ) -> int:
     """Record those that are missing or damaged, and return how many that was."""
-    identities, ranks = zip(*engine.on_connectors("describe"), strict=True)
+    identities, ranks = zip(*engine.on_connectors(OfflineConnector.describe_cache), strict=True)
     model = engine.config.model_config
     source = {"model": model.model, "revision": revision(model)}
     source |= {"vllm": vllm.__version__, "kvfill": kvfill.__version__}
@@ -52,21 +53,22 @@ def record_prompts(
             f"and {size_text(free)} is free"
         )
 
-    engine.connector.recording = True
+    engine.connector.is_recording = True
     with screen.progress("Recording", len(missing)) as bar:
         for key, prompt in missing.items():
-            engine.on_connectors("begin_prompt", folder.staging, prompt)
+            engine.on_connectors(OfflineConnector.begin_prompt, folder.staging, prompt)
             # A recurrent state must stop before the last token. Forcing that token as the output
             # matters to draft layers, whose KV at a position depends on the next token.
             for _ in engine.generate([prompt[:-1]], 1, allowed_token_ids=prompt[-1:]):
                 pass
-            files = engine.on_connectors("finish_prompt")
-            if failures := [file for file in files if isinstance(file, str)]:
+            try:
+                files = engine.on_connectors(OfflineConnector.finish_prompt)
+            except RecordingError as error:
                 raise RecordingError(
-                    f"cannot record into {folder.folder}: {failures[0]}. "
+                    f"cannot record into {folder.folder}: {error}. "
                     f"Its {len(folder)} finished prompts are kept"
-                )
+                ) from error
             folder.add(key, len(prompt), files)
             bar.advance()
-    engine.connector.recording = False
+    engine.connector.is_recording = False
     return len(missing)

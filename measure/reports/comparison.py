@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from kvfill.cli.files import Report, write_html, write_json
-from kvfill.cli.terminal import Table, figure, print_lines, print_table
-from kvfill.cli.verdict import Change, Outcome, cheapest_within, is_within
+from kvfill.cli.console import Table, figure, print_lines, print_table
+from kvfill.measure.reports.files import Report, write_html, write_json
+from kvfill.measure.verdict import Change, Outcome, cheapest_within, is_within
 from kvfill.plugins.discovery import PREFILL
 
 
@@ -30,7 +30,7 @@ def publish(
         verdict = {"recommended": best, "tolerance": tolerance}
         write_json(args.json, {"runs": runs, **verdict, "provenance": provenance})
     if args.html:
-        from kvfill.cli.plots import comparison_plots
+        from kvfill.measure.reports.plots import comparison_plots
 
         report = Report(f"Fills against real prefill on {args.model}", table, notes, provenance)
         write_html(args.html, report, comparison_plots(runs, tolerance))

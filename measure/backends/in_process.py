@@ -1,4 +1,4 @@
-"""A vLLM engine in this process, with the steered connector, driven one step at a time."""
+"""A vLLM engine in this process, with the offline connector, driven one step at a time."""
 
 import itertools
 from collections import Counter
@@ -8,8 +8,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from vllm import SamplingParams
-from vllm.config import KVTransferConfig
-from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
@@ -17,9 +15,10 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.request import Request
 
-from kvfill.cli.engine_flags import EngineFlags, cause_of
-from kvfill.cli.terminal import Screen
+from kvfill.cli.console import Screen
+from kvfill.core.vllm.offline import OfflineConnector, call_connector, offline_transfer_config
 from kvfill.errors import KVFillError
+from kvfill.measure.backends.engine_args import EngineFlags, cause_of
 
 Result = TypeVar("Result")
 # Steps in a row with requests waiting and none running, after which none ever will.
@@ -46,12 +45,7 @@ class Engine:
     def __init__(self, flags: EngineFlags, strategy: object) -> None:
         args = flags.args
         args.disable_log_stats = False
-        args.kv_transfer_config = KVTransferConfig(
-            kv_connector="SteeredConnector",
-            kv_connector_module_path="kvfill.core.vllm.steered",
-            kv_role="kv_both",
-            kv_connector_extra_config={"strategy": strategy},
-        )
+        args.kv_transfer_config = offline_transfer_config(strategy)
         self.counts: Counter[str] = Counter()
         self._llm = LLMEngine.from_engine_args(
             args,
@@ -118,13 +112,13 @@ class Engine:
         return limits[limit], limit
 
     def use(self, strategy: object) -> None:
-        for failure in (self.connector.use(strategy), *self.on_connectors("use", strategy)):
-            if failure:
-                raise KVFillError(failure)
+        self.connector.set_strategy(strategy)
+        self.on_connectors(OfflineConnector.set_strategy, strategy)
 
-    def on_connectors(self, method: str, *args: Any) -> list[Any]:
+    def on_connectors(self, method: Callable[..., Result], *args: Any) -> list[Result]:
         """Call each worker's connector, and return the answers by rank."""
-        return self.on_workers(_call_connector, method, *args)
+        call = partial(call_connector, call=lambda connector: method(connector, *args))
+        return [reply.result() for reply in self.on_workers(call)]
 
     def on_workers(self, function: Callable[..., Result], *args: Any) -> list[Result]:
         return list(self._llm.collective_rpc(function, args=args))
@@ -152,10 +146,6 @@ class Engine:
             most = max(most, free - manager.block_pool.get_num_free_blocks())
             manager.free(trial)
         return int(free // most)
-
-
-def _call_connector(worker: Any, method: str, *args: Any) -> Any:
-    return getattr(get_kv_transfer_group(), method)(*args)
 
 
 @contextmanager

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from kvfill.cli import probes
-from kvfill.cli.engine import Engine
-from kvfill.cli.terminal import Screen
-from kvfill.cli.timing import Run, head_start, run_batch
-from kvfill.cli.verdict import Change, Outcome
+from kvfill.cli.console import Screen
+from kvfill.core.vllm.offline import OfflineConnector
 from kvfill.errors import KVFillError
+from kvfill.measure.backends import probes
+from kvfill.measure.backends.in_process import Engine
+from kvfill.measure.timing import Run, head_start, run_batch
+from kvfill.measure.verdict import Change, Outcome
 from kvfill.plugins.discovery import PREFILL
 
 
@@ -52,7 +53,7 @@ def compare(
             for name in names[first:] + names[:first]:
                 bar.show(f"{name}, {f'run {repeat}/{repeats}' if repeat else 'outputs'}")
                 engine.use(choices[name])
-                engine.on_connectors("wipe")  # No run may see another's cache.
+                engine.on_connectors(OfflineConnector.wipe_cache)  # No run may see another's cache.
                 if not repeat:
                     probed[name] = _probe(engine, prompts, output_len)
                 elif (run := run_batch(engine, prompts, timed_len)).step_ms:

@@ -1,0 +1,1 @@
+"""The engines that can be measured. Only this part of `measure` imports vLLM."""
