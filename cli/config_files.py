@@ -15,16 +15,12 @@ MAX_DEPTH = 32
 
 
 class _Loader(yaml.SafeLoader):
+    """Types values as vLLM's reader does, and refuses a repeated key, which that would lose."""
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         return without_repeats(
             [(str(key), value) for key, value in self.construct_pairs(node, deep)]
         )
-
-
-# YAML 1.1 takes 1e-3 for a word.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]*[0-9]\.?[eE][-+]?[0-9]+$"), "-+0123456789."
-)
 
 
 def read_config(given: str) -> Any:

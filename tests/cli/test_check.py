@@ -6,6 +6,7 @@ import pytest
 
 from kvfill.cli.commands.check import TRANSFER_KEYS
 from kvfill.cli.main import main
+from tests.support.recordings import write_recording
 
 EXTRA = {"strategy": {"name": "random", "std": 0.001}}
 WHOLE = {
@@ -13,7 +14,7 @@ WHOLE = {
     "kv_role": "kv_both",
     "kv_connector_extra_config": EXTRA,
 }
-YAML = "# a comment\nstrategy:\n  name: random\n\n  std: 1e-3\n"
+YAML = "# a comment\nstrategy:\n  name: random\n\n  std: 1.0e-3\n"
 
 
 def check(argument, capsys):
@@ -80,3 +81,33 @@ def test_the_listed_keys_are_vllms():
     from vllm.config import KVTransferConfig
 
     assert set(TRANSFER_KEYS) == {field.name for field in dataclasses.fields(KVTransferConfig)}
+
+
+@pytest.mark.parametrize(("std", "valid"), [("1e-3", True), ("1.0e3", True), ("1_e3", False)])
+def test_check_and_the_server_agree_on_a_serve_config(std, valid, tmp_path):
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from kvfill.core.config import parse_config
+
+    file = tmp_path / "serve.yaml"
+    file.write_text(
+        "kv-transfer-config:\n  kv_connector: KVFillConnector\n  kv_role: kv_both\n"
+        f"  kv_connector_extra_config:\n    strategy: {{name: random, std: {std}}}\n"
+    )
+    _, as_vllm_reads_it = FlexibleArgumentParser().load_config_file(str(file))
+    extra = json.loads(as_vllm_reads_it)["kv_connector_extra_config"]
+    assert main(["check", str(file)]) == (0 if valid else 1)
+    if valid:
+        assert parse_config(extra).strategy.options.std == float(std)
+    else:
+        with pytest.raises(ValueError, match="'std' should be a valid number"):
+            parse_config(extra)
+
+
+def test_a_name_that_looks_like_a_number_stays_text_as_it_does_in_vllm(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    write_recording(tmp_path / "1e3", [[5, 6]])
+    extra = check("strategy: {name: replay, path: 1e3}", capsys)["kv_connector_extra_config"]
+    assert extra["strategy"]["path"] == "1e3"

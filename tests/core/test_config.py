@@ -12,6 +12,7 @@ from kvfill.errors import KVFillError
         ({"strategy": {"name": "constant", "value": 2}}, "constant", {"value": 2.0}),
         ({"fill_mean": 0.5}, "constant", {"value": 0.5}),
         ({"fill_std": 0}, "constant", {"value": 0.015}),
+        ({"fill_mean": "-2E+1"}, "constant", {"value": -20.0}),
         ({"fill_std": 0.1}, "random", {"seed": 0, "mean": 0.015, "std": 0.1}),
     ],
 )
@@ -38,6 +39,9 @@ def random(**options):
         (random(std=float("inf")), "'std' should be a finite number"),
         (random(std=None), "'std' should be a valid number, not null"),
         (random(mean="big"), "'mean' should be a valid number, not 'big'"),
+        (random(mean="0.5"), "'mean' should be a valid number, not '0.5'"),
+        (random(mean="1e999"), "'mean' should be a finite number"),
+        (random(std="-1e-3"), "'std' should be greater than or equal to 0"),
         (random(mean=True), "'mean' should be a valid number"),
         (random(seed=1.5), "'seed' should be a valid integer"),
         ({"fill_std": -0.1}, "'fill_std' should be greater than or equal to 0"),
