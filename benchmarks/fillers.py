@@ -1,17 +1,17 @@
-"""kvfill's worker half for a workload. Each function returns a step, and its writer."""
+"""kvfill's filler for a workload. Each function returns a step, and its writer."""
 
 import numpy as np
 import torch
 
-from kvfill.core.cache.codec import Codec, dtype_name
+from kvfill.core.cache.codec import Codec
+from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.cache.resolver import CacheLayer, Group, ResolvedGroup
 from kvfill.core.config import build_strategy
 from kvfill.core.fill.filler import Filler
 from kvfill.core.fill.plan import PlanBuilder
 from kvfill.core.recording.folder import RecordingFolder
-from kvfill.core.recording.manifest import RecordedLayer
 from kvfill.core.recording.page_file import PageFileWriter, prompt_id, token_bytes
-from kvfill.plugins import Cache, Layer, Request
+from kvfill.plugins import Cache, Request
 
 
 def describe(workload):
@@ -26,19 +26,14 @@ def describe(workload):
             else:
                 page = shape.block_size, shape.heads, shape.channels
                 codec = Codec("plain", torch.bfloat16, shape.key_channels, shape.value_channels)
-            kind = "state" if index else "attention"
-            encoding = dict.fromkeys(RecordedLayer.model_fields) | vars(codec)
-            encoding |= {"kind": kind, "shape": list(page), "page_shape": list(view.shape[1:])}
-            encoding |= {"dtype": dtype_name(codec.dtype), "tokens_per_page": span}
-            layer = Layer(
-                name=f"group{index}.{number}",
-                kind=kind,
-                shape=page,
-                dtype=codec.dtype,
-                encoding=encoding,
-                page_bytes=view[0].numel(),
+            page_format = PageFormat.of(
+                codec,
+                kind="state" if index else "attention",
+                shape=list(page),
+                page_shape=list(view.shape[1:]),
+                tokens_per_page=span,
             )
-            layers.append(CacheLayer(layer, codec, view))
+            layers.append(CacheLayer(f"group{index}.{number}", page_format, view))
         sizes = shape.block_size, shape.block_size, workload.num_blocks
         resolved.append(ResolvedGroup(Group(index, "state" if index else "full", *sizes), layers))
     return resolved
@@ -52,9 +47,7 @@ def prompts_of(workload):
 def record(workload, folder):
     """A recording of the workload's prompts, with random bytes for pages."""
     layers = {
-        each.layer.name: RecordedLayer.model_validate(each.layer.encoding)
-        for group in describe(workload)
-        for each in group.layers
+        layer.name: layer.page_format for group in describe(workload) for layer in group.layers
     }
     prompts = prompts_of(workload)
     most = max(layer.bytes_for(len(prompts[0])) for layer in layers.values())

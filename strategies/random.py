@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from pydantic import Field
@@ -9,6 +10,8 @@ from kvfill.plugins import BankStrategy, Cache, Layer, Pages, Strategy, Strategy
 # be read from the processor's cache.
 STARTS = 1 << 22
 DRAW = 1 << 16
+# Equal keys tie a sparse indexer's top-k scores, so it gets a stream of this many keys to itself.
+INDEXER_KEYS = 1 << 18
 
 
 class Random(BankStrategy):
@@ -25,18 +28,38 @@ class Random(BankStrategy):
 
     def start_worker(self, cache: Cache) -> None:
         size = STARTS + max(layer.numel for layer in cache.layers)
-        generator = torch.Generator().manual_seed(self.options.seed)
-        draws = torch.empty(-(-size // DRAW), DRAW)
-        # Draws of one size make the stream the same whichever layers this worker holds.
-        for draw in draws:
-            draw.normal_(generator=generator)
-        self._stream = draws.view(-1).mul_(self.options.std).add_(self.options.mean).nan_to_num_()
+        self._stream = self._draw(size, torch.float32)
+        indexers = [layer for layer in cache.layers if layer.kind == "indexer"]
+        if indexers:
+            size = max(INDEXER_KEYS * layer.shape[-1] + layer.numel for layer in indexers)
+            self._indexer_stream = self._draw(size, torch.bfloat16)
 
     def bank(self, layer: Layer) -> torch.Tensor:
-        return self._stream
+        return self._indexer_stream if layer.kind == "indexer" else self._stream
 
     def pick(self, layers: Sequence[Layer], pages: Pages) -> torch.Tensor:
-        return pages.seeds(layers, self.options.seed).bitwise_and_(STARTS - 1)
+        picks = pages.seeds(layers, self.options.seed).bitwise_and_(STARTS - 1)
+        if rows := [row for row, layer in enumerate(layers) if layer.kind == "indexer"]:
+            picks[rows] = self._consecutive_keys([layers[row] for row in rows], pages)
+        return picks
+
+    def _consecutive_keys(self, layers: Sequence[Layer], pages: Pages) -> torch.Tensor:
+        """A context reads on from a random key, since random pages would overlap."""
+        first_pages = replace(pages, positions=torch.zeros_like(pages.positions))
+        channels = torch.tensor([[layer.shape[-1]] for layer in layers])
+        keys_per_page = torch.tensor([[layer.numel] for layer in layers]) // channels
+        keys = first_pages.seeds(layers, self.options.seed) + keys_per_page * pages.positions
+        return keys.bitwise_and_(INDEXER_KEYS - 1).mul_(channels)
+
+    def _draw(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(self.options.seed)
+        draws, draw = torch.empty(-(-size // DRAW), DRAW, dtype=dtype), torch.empty(DRAW)
+        # Draws of one size make the stream the same whichever layers this worker holds.
+        for row in draws:
+            row.copy_(
+                draw.normal_(generator=generator).mul_(self.options.std).add_(self.options.mean)
+            )
+        return draws.view(-1).nan_to_num_()
 
 
 @hookimpl

@@ -7,7 +7,6 @@ from pydantic import Field
 
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.index import PromptIndex
-from kvfill.core.recording.manifest import RecordedLayer
 from kvfill.core.recording.reader import Recording
 from kvfill.plugins import (
     Cache,
@@ -54,7 +53,7 @@ class Replay(RawStrategy):
         manifest = self._recording.manifest
         tokens = map(self._recording.tokens, self._prompts)
         self._index = PromptIndex(tokens, prefixes_match=not manifest.has_state)
-        page = max(each.tokens_per_page or 1 for rank in manifest.ranks for each in rank.values())
+        page = max(page.tokens_per_page or 1 for rank in manifest.ranks for page in rank.values())
         self._tileable = [i for i, prompt in enumerate(self._prompts) if prompt.tokens > page]
         if not self._tileable and self.options.on_miss == "tile":
             self._tileable = list(range(len(self._prompts)))
@@ -75,8 +74,8 @@ class Replay(RawStrategy):
         return Offer(request.fillable, "tiled", 2 * entry + 1)
 
     def start_worker(self, cache: Cache) -> None:
-        layers = {each.name: RecordedLayer.model_validate(each.encoding) for each in cache.layers}
-        self._recording.manifest.check_suits(cache.rank, cache.identity(), layers)
+        layers = {layer.name: layer.encoding for layer in cache.layers}
+        self._recording.check_suits(cache.rank, cache.identity(), layers)
         self._files = self._recording.open_rank(cache.rank, self.options.verify)
         self._row_of = {name: row for row, name in enumerate(layers)}
         self._starts = torch.tensor(

@@ -1,42 +1,57 @@
-"""Turns a token's values into the bytes that a cache format holds, and back."""
+"""The record that each cache format keeps for one token and head."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
 
-Format = Literal[
-    "plain", "keys_transposed", "per_token_head", "ds_mla", "ds_mla_v4", "indexer", "opaque"
+from kvfill.core.cache.numbers import E4M3, FP4, SWIZZLED_TOKENS, Section
+
+# Recordings hold these names. docs/recording-format.md has each one's bytes.
+FormatName = Literal[
+    "plain",
+    "keys_transposed",
+    "per_token_head",
+    "ds_mla",
+    "ds_mla_nope",
+    "ds_mla_v4",
+    "ds_mla_v41",
+    "nvfp4_ds_mla",
+    "nvfp4_ds_mla_v41",
+    "mxfp4_mla",
+    "indexer",
+    "indexer_fp4",
+    "nvfp4",
+    "nvfp4_by_token",
+    "nvfp4_swizzled",
+    "nvfp4_by_head",
+    "opaque",
 ]
-SMALLEST_SCALE = 2.0**-100
-
-
-class Section(NamedTuple):
-    """Consecutive channels that are stored alike."""
-
-    channels: int
-    dtype: torch.dtype
-    group: int = 0  # channels that share a scale; 0 for no scale
-    scale: Literal["fp32", "fp32_power_of_2", "ue8m0"] = "fp32"
-
-    @property
-    def scale_bytes(self) -> int:
-        return self.channels // self.group * (1 if self.scale == "ue8m0" else 4)
 
 
 class Field(NamedTuple):
-    """Part of a token's record: a section's data or scales, or one byte of padding."""
+    """Part of a record: a section's data or scales, or one byte of padding."""
 
     role: Literal["data", "scales", "pad"]
     section: int = 0
 
 
+DATA, SCALES, PAD = Field("data"), Field("scales"), Field("pad")
+DATA_2, SCALES_2 = Field("data", 1), Field("scales", 1)
+
+
+class Record(NamedTuple):
+    """A page holds the first plane's fields for all of its tokens, then the next plane's."""
+
+    sections: list[Section]
+    planes: list[list[Field]]
+
+
 @dataclass(frozen=True)
 class Codec:
-    """A page is one or two planes, and a plane is a record for each head and token."""
-
-    format: Format
+    format: FormatName
     dtype: torch.dtype
     key_channels: int
     value_channels: int = 0
@@ -49,115 +64,81 @@ class Codec:
     def is_elementwise(self) -> bool:
         return self.format in ("plain", "keys_transposed", "opaque")
 
-    @cached_property
-    def _layout(self) -> tuple[list[Section], list[list[Field]]]:
-        data, scales, second_data = Field("data"), Field("scales"), Field("data", 1)
-        rotary = Section(64, torch.bfloat16)
-        match self.format:
-            case "per_token_head":
-                sides = (self.key_channels, self.value_channels)
-                sections = [Section(side, self.dtype, side) for side in sides]
-                return sections, [[data, scales, second_data, Field("scales", 1)]]
-            case "ds_mla":
-                latent = Section(512, self.dtype, 128, "fp32_power_of_2")
-                return [latent, rotary], [[data, scales, second_data]]
-            case "ds_mla_v4":
-                latent = Section(448, self.dtype, 64, "ue8m0")
-                return [latent, rotary], [[data, second_data], [scales, Field("pad")]]
-            case "indexer":
-                keys = Section(self.channels, self.dtype, 128, "fp32_power_of_2")
-                return [keys], [[data], [scales]]
-            case _:
-                return [Section(self.channels, self.dtype)], [[data]]
+    @property
+    def tokens_per_tile(self) -> int:
+        """How many consecutive tokens are encoded together."""
+        swizzled = any(section.scale_order == "swizzled" for section in self._record.sections)
+        return SWIZZLED_TOKENS if swizzled else 1
+
+    @property
+    def largest(self) -> float:
+        """The largest magnitude that every channel can hold."""
+        return min(section.largest for section in self._record.sections)
 
     @cached_property
     def record_bytes(self) -> list[int]:
-        """The size of one token's record in each plane."""
-        return [sum(map(self._field_bytes, plane)) for plane in self._layout[1]]
+        """The size of one record in each plane."""
+        return [sum(map(self._field_bytes, plane)) for plane in self._record.planes]
 
     def encode(self, values: torch.Tensor) -> list[torch.Tensor]:
-        """Floats `[..., channels]` as bytes `[..., record_bytes]` for each plane."""
-        sections, planes = self._layout
-        fields = {Field("pad"): values.new_zeros((*values.shape[:-1], 1), dtype=torch.uint8)}
+        """Floats `[..., records, channels]` as bytes `[..., records, bytes]` for each plane."""
+        sections, planes = self._record
+        fields = {PAD: values.new_zeros((*values.shape[:-1], 1), dtype=torch.uint8)}
         parts = values.split([section.channels for section in sections], dim=-1)
         for index, (section, part) in enumerate(zip(sections, parts, strict=True)):
-            if section.group:
-                part, fields[Field("scales", index)] = _scale_down(part.float(), section)
-            fields[Field("data", index)] = to_bytes(part, section.dtype)
+            fields[Field("data", index)], fields[Field("scales", index)] = section.encode(part)
         return [torch.cat([fields[field] for field in plane], dim=-1) for plane in planes]
 
-    def decode(self, pages: torch.Tensor) -> torch.Tensor:
-        """Raw pages `[count, heads, tokens, bytes]` as floats `[..., channels]`."""
-        sections, planes = self._layout
-        count, heads, tokens, _ = pages.shape
+    def decode(self, encoded: Sequence[torch.Tensor]) -> torch.Tensor:
+        sections, planes = self._record
         fields: dict[Field, torch.Tensor] = {}
-        sizes = [tokens * size for size in self.record_bytes]
-        for plane, raw in zip(planes, pages.flatten(2).split(sizes, dim=2), strict=True):
-            records = raw.reshape(count, heads, tokens, -1)
-            parts = records.split([self._field_bytes(field) for field in plane], dim=-1)
+        for plane, raw in zip(planes, encoded, strict=True):
+            parts = raw.split([self._field_bytes(field) for field in plane], dim=-1)
             fields.update(zip(plane, parts, strict=True))
-        decoded = []
-        for index, section in enumerate(sections):
-            values = _reinterpret(fields[Field("data", index)], section.dtype).float()
-            if section.group:
-                stored = fields[Field("scales", index)]
-                if section.scale == "ue8m0":
-                    scales = torch.exp2(stored.float() - 127)
-                else:
-                    scales = _reinterpret(stored, torch.float32)
-                values = values * scales.repeat_interleave(section.group, dim=-1)
-            decoded.append(values)
-        values = torch.cat(decoded, dim=-1)
-        if self.format != "keys_transposed":
-            return values
-        keys, rest = values.flatten(2).tensor_split([tokens * self.key_channels], dim=2)
-        return torch.cat([keys.unflatten(2, (-1, tokens)).mT, rest.unflatten(2, (tokens, -1))], -1)
+        no_scales = torch.empty(0)
+        decoded = [
+            section.decode(fields[Field("data", i)], fields.get(Field("scales", i), no_scales))
+            for i, section in enumerate(sections)
+        ]
+        return torch.cat(decoded, dim=-1)
 
-    def arrange(self, pages: torch.Tensor) -> torch.Tensor:
-        """A strategy's `[count, tokens, heads, channels]` in the order that the backend reads."""
-        by_head = pages.transpose(1, 2)
-        if self.format != "keys_transposed":
-            return by_head
-        keys, values = by_head.split([self.key_channels, self.value_channels], dim=-1)
-        return torch.cat([keys.mT.flatten(2), values.flatten(2)], dim=2).view(by_head.shape)
+    @cached_property
+    def _record(self) -> Record:
+        dtype, channels = self.dtype, self.channels
+        keys, values = self.key_channels, self.value_channels
+        rotary = Section(64, torch.bfloat16)
+        match self.format:
+            case "plain" | "keys_transposed" | "opaque":
+                return Record([Section(channels, dtype)], [[DATA]])
+            case "per_token_head":
+                sides = [Section(keys, dtype, keys), Section(values, dtype, values)]
+                return Record(sides, [[DATA, SCALES, DATA_2, SCALES_2]])
+            case "ds_mla":
+                latent = Section(512, dtype, 128, "fp32_power_of_2")
+                return Record([latent, rotary], [[DATA, SCALES, DATA_2]])
+            case "ds_mla_nope":
+                return Record([Section(512, dtype, 128, "fp32_power_of_2")], [[DATA, SCALES]])
+            case "ds_mla_v4":
+                latent = Section(448, dtype, 64, "ue8m0")
+                return Record([latent, rotary], [[DATA, DATA_2], [SCALES, PAD]])
+            case "ds_mla_v41" | "mxfp4_mla":
+                return Record([Section(channels, dtype, 32, "ue8m0")], [[DATA, SCALES]])
+            case "nvfp4_ds_mla":
+                latent = Section(512, FP4, 16, "e4m3", "transposed")
+                return Record([latent, Section(64, E4M3)], [[DATA, DATA_2, SCALES]])
+            case "nvfp4_ds_mla_v41":
+                return Record([Section(512, FP4, 16, "e4m3")], [[DATA, SCALES]])
+            case "indexer":
+                section = Section(channels, dtype, 128, "fp32_power_of_2")
+                return Record([section], [[DATA], [SCALES]])
+            case "indexer_fp4":
+                return Record([Section(channels, FP4, 32, "ue8m0")], [[DATA], [SCALES]])
+            case "nvfp4" | "nvfp4_by_token" | "nvfp4_swizzled" | "nvfp4_by_head":
+                sides = [Section(keys, FP4, 16, "e4m3"), Section(values, FP4, 16, "e4m3")]
+                if self.format in ("nvfp4_swizzled", "nvfp4_by_head"):
+                    sides[1] = sides[1]._replace(scale_order="swizzled")
+                return Record(sides, [[DATA], [SCALES], [DATA_2], [SCALES_2]])
 
     def _field_bytes(self, field: Field) -> int:
-        section = self._layout[0][field.section]
-        if field.role == "data":
-            return section.channels * section.dtype.itemsize
-        return section.scale_bytes if field.role == "scales" else 1
-
-
-def largest(dtype: torch.dtype) -> float:
-    return float(torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max)
-
-
-def to_bytes(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Values as `dtype`, clamped first: a cast alone would turn large ones into NaN or infinity."""
-    if values.dtype != dtype:
-        limit = min(largest(dtype), largest(torch.float32))
-        values = values.float().clamp(-limit, limit)
-        values = (values if dtype.is_floating_point else values.round_()).to(dtype)
-    return values.contiguous().view(torch.uint8)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _scale_down(values: torch.Tensor, section: Section) -> tuple[torch.Tensor, torch.Tensor]:
-    """The values divided by their group's scale, and the scales' bytes."""
-    groups = values.nan_to_num().unflatten(-1, (-1, section.group))
-    scales = (groups.abs().amax(-1) / largest(section.dtype)).clamp_(min=SMALLEST_SCALE)
-    if section.scale != "fp32":
-        # vLLM writes powers of two here, as some kernels keep only a scale's exponent.
-        scales = scales.log2().ceil().exp2()
-    if section.scale == "ue8m0":
-        stored = (scales.log2().round() + 127).to(torch.uint8)
-    else:
-        stored = scales.contiguous().view(torch.uint8)
-    return (groups / scales[..., None]).flatten(-2), stored
-
-
-def _reinterpret(raw: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return raw.flatten().clone().view(dtype).view(*raw.shape[:-1], -1)
+        section = self._record.sections[field.section]
+        return {"data": section.data_bytes, "scales": section.scale_bytes, "pad": 1}[field.role]

@@ -1,14 +1,14 @@
-"""Maps each KV group's manager blocks to kernel pages, from the tensors that vLLM registered."""
+"""Maps each KV group's manager blocks to rows of the tensors that vLLM registered."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import torch
 
 from kvfill.core.cache.block_size import BackendSizes, describe_backends, select_kernel_block_size
-from kvfill.core.cache.codec import Codec
+from kvfill.core.cache.page_format import PageFormat
 from kvfill.errors import KVFillError
 from kvfill.log import logger
 from kvfill.plugins import Layer
@@ -19,7 +19,7 @@ NULL_BLOCK = 0
 
 @dataclass(frozen=True)
 class Group:
-    """What both halves of the connector know about a KV group."""
+    """What the connector knows of a KV group, in the scheduler and in the workers alike."""
 
     index: int
     kind: GroupKind
@@ -28,6 +28,7 @@ class Group:
     num_blocks: int
     skipped: str | None = None  # why nothing is written to it
     keeps_startup_fill: bool = True
+    fill_replaces_zeroing: bool = False  # vLLM zeroes its new blocks, and a fill covers them
 
     @property
     def is_positional(self) -> bool:
@@ -37,29 +38,47 @@ class Group:
 
 @dataclass(frozen=True)
 class CacheLayer:
-    layer: Layer
-    codec: Codec
-    view: torch.Tensor  # bytes [kernel pages, heads, slots, bytes], strided as vLLM made them
+    """One tensor of a worker's cache."""
+
+    name: str
+    page_format: PageFormat
+    # Bytes [pages, heads, slots, bytes], strided as vLLM made them. Where a page is several of
+    # the kernel's, it has one head, and those take that axis.
+    view: torch.Tensor
+    shard: int = 0
     keeps_order: bool = True  # whether channels and tokens land where a strategy put them
 
+    @cached_property
+    def layer(self) -> Layer:
+        """What a strategy is told of it."""
+        page = self.page_format
+        return Layer(
+            name=self.name,
+            kind=page.kind,
+            shape=tuple(page.shape),
+            dtype=page.codec.dtype,
+            key_channels=0 if page.kind == "state" else page.key_channels,
+            shard=self.shard,
+            encoding=page.model_dump(),
+            page_bytes=page.page_bytes,
+        )
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether only zeros and recorded bytes are safe in it."""
+        return self.page_format.format == "opaque"
+
     def planes(self) -> list[torch.Tensor]:
-        """The view, cut where a format keeps its scales at the page's end."""
-        if len(self.codec.record_bytes) == 1:
-            return [self.view]
-        rows, _, slots, size = self.view.shape
-        whole = self.view.view(rows, 1, 1, slots * size)  # `view` fails rather than copy
-        return list(whole.split([slots * record for record in self.codec.record_bytes], dim=3))
+        return self.page_format.planes(self.view)
 
 
 @dataclass(frozen=True)
 class ResolvedGroup:
+    """A group with its layers on this worker."""
+
     group: Group
     layers: Sequence[CacheLayer]
-    split: int = 1  # kernel pages in a manager block
-
-    @property
-    def kernel_block_size(self) -> int:
-        return self.group.block_size // self.split
+    split: int = 1  # pages in a manager block
 
     def check_blocks(self, block_ids: torch.Tensor) -> None:
         for block_id in map(int, torch.aminmax(block_ids)):
@@ -74,30 +93,43 @@ class ResolvedGroup:
         return (blocks[:, None] * self.split + torch.arange(self.split)).flatten()
 
 
-def resolve_split(
-    group: Group,
-    shapes: Mapping[str, tuple[Sequence[int], int | Fraction]],
-    backends: BackendSizes,
-) -> int:
-    """Kernel pages in a manager block, from each layer's tensor shape and tokens in a slot."""
+def formats_overlay(groups: Sequence[ResolvedGroup]) -> bool:
+    """Whether bytes that are valid in one of these groups can read as NaN in another."""
+    pages = [layer.page_format for group in groups for layer in group.layers]
+    # Floats of one type are valid wherever they fall; scales are valid only in their place.
+    formats = {(page.dtype, page.codec.is_elementwise or page.codec) for page in pages}
+    with_layers = [group for group in groups if group.layers]
+    return len(with_layers) > 1 and len(formats) > 1
+
+
+class Paging(NamedTuple):
+    """A registered tensor's pages, and the slots in one of them and in one manager block."""
+
+    num_pages: int
+    page_slots: int
+    block_slots: int
+
+
+def resolve_split(group: Group, tensors: Mapping[str, Paging], backends: BackendSizes) -> int:
+    """Pages in a manager block.
+
+    A page's size tells it, and the number of pages does not: an extensible cache can register
+    its whole reservation, of which only the first `num_blocks` blocks are mapped.
+    """
 
     def refuse(problem: str) -> KVFillError:
         listed = f" (its backends accept {describe_backends(backends)})" if backends else ""
         return KVFillError(f"cannot place the blocks of KV group {group.index}: {problem}{listed}")
 
     splits = {}
-    for name, (shape, tokens_per_slot) in shapes.items():
-        if len(shape) != 4:
-            raise refuse(f"{name} has shape {list(shape)}, not [pages, heads, slots, content]")
-        split, rest = divmod(shape[0], group.num_blocks)
-        if rest or not split or group.block_size % split:
+    for name, (num_pages, page_slots, block_slots) in tensors.items():
+        split, rest = divmod(block_slots, page_slots)
+        if rest or group.block_size % split:
+            raise refuse(f"{name} has pages of {page_slots} slots, in blocks of {block_slots}")
+        if num_pages < group.num_blocks * split:
             raise refuse(
-                f"the {shape[0]} pages of {name} do not divide into {group.num_blocks} blocks "
-                f"of {group.block_size} tokens"
+                f"{name} has {num_pages} pages, too few for {group.num_blocks} blocks of {split}"
             )
-        slots = group.block_size // split // tokens_per_slot if tokens_per_slot > 0 else 1
-        if shape[2] != slots:
-            raise refuse(f"a page of {name} has {shape[2]} slots, not {slots}")
         splits[split] = name
     if len(splits) > 1:
         raise refuse(" and ".join(f"{name} has {n} pages a block" for n, name in splits.items()))

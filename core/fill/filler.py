@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from kvfill.core.cache.resolver import NULL_BLOCK, ResolvedGroup
+from kvfill.core.cache.resolver import Group, ResolvedGroup, formats_overlay
 from kvfill.core.fill.plan import GroupPlan
 from kvfill.core.fill.sources import ValuesSource, build_sources
 from kvfill.core.writer import Transfer, Writer
@@ -18,8 +18,10 @@ PAGES_PER_LAUNCH = 1 << 19
 
 
 class Filler:
+    """Writes only through a group's own layers, since groups overlay the same memory."""
+
     def __init__(self, strategy: Strategy, groups: Sequence[ResolvedGroup], cache: Cache) -> None:
-        self._groups = {each.group.index: each for each in groups if each.layers}
+        self._groups = {group.group.index: group for group in groups if group.layers}
         self._sources = {}
         if self._groups:
             with blamed_on(strategy, "start_worker"):
@@ -41,20 +43,16 @@ class Filler:
             written += sum(transfer.num_bytes for transfer in launch)
         return written
 
-    def fill_groups(self, indices: Iterable[int]) -> int:
+    def fill_groups(self, indices: Iterable[int]) -> None:
         """Write every block of these groups, as if one request held them all."""
-        plans = []
-        for index in indices:
-            if index in self._groups:
-                group = self._groups[index].group
-                blocks = np.arange(NULL_BLOCK + 1, group.num_blocks, dtype=np.int32)
-                if group.is_positional:
-                    columns, keys, counts = blocks - 1, np.array([0]), np.array([len(blocks)])
-                else:
-                    columns, keys = np.zeros_like(blocks), blocks.astype(np.int64)
-                    counts = np.ones_like(keys)
-                plans.append(GroupPlan(index, blocks, columns, keys, counts))
-        return self.fill(plans)
+        groups = [self._groups[index] for index in indices if index in self._sources]
+        self.fill(_plan_of_every_block(resolved.group) for resolved in groups)
+        if formats_overlay(list(self._groups.values())):
+            # Every group's padding reads the null block, and only zeros are valid in every format.
+            for resolved in groups:
+                for layer in resolved.layers:
+                    with torch.inference_mode():  # The cache may have been made in this mode.
+                        layer.view[: resolved.split].zero_()
 
     def _launches(self, plans: Sequence[GroupPlan]) -> Iterator[list[Transfer]]:
         batch: list[Transfer] = []
@@ -90,3 +88,14 @@ class Filler:
                 keys=torch.from_numpy(np.repeat(plan.keys, counts * group.split)),
             )
             yield group.pages_of(torch.from_numpy(block_ids)), pages
+
+
+def _plan_of_every_block(group: Group) -> GroupPlan:
+    blocks = np.arange(group.num_blocks, dtype=np.int32)
+    if group.is_positional:
+        # The null block comes last, as no request starts with it.
+        columns, keys, counts = np.roll(blocks, 1), np.array([0]), np.array([len(blocks)])
+    else:
+        columns, keys = np.zeros_like(blocks), blocks.astype(np.int64)
+        counts = np.ones_like(keys)
+    return GroupPlan(group.index, blocks, columns, keys, counts)

@@ -1,6 +1,7 @@
 """Which blocks a step fills. The scheduler builds this and the workers get it, as flat arrays."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,22 @@ def columns_holding(group: Group, start: int, stop: int, table_length: int) -> r
     return range(start // group.block_span, -(-stop // group.block_span))
 
 
+def blocks_left_to_zero(
+    new_block_ids: list[int], plans: Sequence[GroupPlan], groups: Sequence[Group]
+) -> list[int] | None:
+    """Those of a step's new blocks that its fill will not overwrite whole."""
+    covered = {group.index for group in groups if group.fill_replaces_zeroing}
+    filled = [plan.block_ids for plan in plans if plan.group in covered]
+    if not filled:
+        return new_block_ids
+    new = np.array(new_block_ids, np.int32)
+    left: list[int] = new[np.isin(new, np.concatenate(filled), invert=True, kind="table")].tolist()
+    return left or None
+
+
 class PlanBuilder:
+    """Collects the blocks of the requests that one step admits."""
+
     def __init__(self) -> None:
         self._requests: dict[int, list[tuple[NDArray[np.int32], NDArray[np.int32], int]]] = (
             defaultdict(list)
@@ -48,7 +64,7 @@ class PlanBuilder:
         plans = []
         for group, requests in self._requests.items():
             block_ids, columns, keys = zip(*requests, strict=True)
-            counts = np.array([len(each) for each in block_ids], np.int64)
+            counts = np.array(list(map(len, block_ids)), np.int64)
             flat = np.concatenate(block_ids), np.concatenate(columns)
             plans.append(GroupPlan(group, *flat, np.array(keys, np.int64), counts))
         self._requests.clear()

@@ -6,8 +6,9 @@ from typing import Protocol
 import torch
 
 from kvfill.core.cache.resolver import CacheLayer, ResolvedGroup
-from kvfill.core.fill.banks import Plane, encode_bank, losses, warn_of
+from kvfill.core.fill.banks import Plane, encode_bank, problems_with
 from kvfill.core.writer import Buffers, Targets, Transfer
+from kvfill.log import logger
 from kvfill.plugins import BankStrategy, Pages, RawStrategy, Strategy, checks
 
 # The most values that `Strategy.values` is asked for at once, unless one page has more.
@@ -16,6 +17,8 @@ HOST = torch.device("cpu")
 
 
 class Source(Protocol):
+    """Says where the bytes of some layers' pages come from."""
+
     targets: Targets
 
     def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]: ...
@@ -25,7 +28,7 @@ class ZeroSource:
     """For formats in which arbitrary values are not safe."""
 
     def __init__(self, layers: Sequence[CacheLayer]) -> None:
-        self.targets = Targets([each.view for each in layers])
+        self.targets = Targets([layer.view for layer in layers])
         size = int(self.targets.page_bytes.max())
         self._zeros = Buffers([torch.zeros(size, dtype=torch.uint8, device=self.targets.device)])
 
@@ -43,27 +46,32 @@ class BankCache:
         self.problems: list[str] = []
         # Holding the bank keeps its id from being reused.
         self._encoded: dict[object, tuple[torch.Tensor, list[Plane]]] = {}
+        self._checked: set[object] = set()
 
     def planes(self, target: CacheLayer) -> tuple[list[Plane], int]:
         """The encoded bank, and the last pick that it allows."""
         bank = checks.ask_bank(self.strategy, target.layer)
-        codec, device = target.codec, target.view.device
+        codec, device = target.page_format.codec, target.view.device
         key = (id(bank), device, codec.dtype if bank.ndim == 1 and codec.is_elementwise else codec)
         if key not in self._encoded:
-            self._encoded[key] = bank, encode_bank(bank, target, device)
-            self.problems += losses(bank, target)
+            self._encoded[key] = bank, encode_bank(bank, target.page_format, device)
+        if (use := (key, target.layer.kind, target.keeps_order)) not in self._checked:
+            self._checked.add(use)
+            self.problems += problems_with(bank, target)
         return self._encoded[key][1], checks.last_pick(bank, target.layer)
 
 
 class BankSource:
+    """Pages that a strategy picks from its encoded banks."""
+
     def __init__(self, banks: BankCache, layers: Sequence[CacheLayer]) -> None:
         self._strategy = banks.strategy
-        self._layers = [each.layer for each in layers]
+        self._layers = [target.layer for target in layers]
         encoded, last_picks = zip(*map(banks.planes, layers), strict=True)
         planes = [plane for of_layer in encoded for plane in of_layer]
-        self.targets = Targets([view for each in layers for view in each.planes()])
+        self.targets = Targets([view for layer in layers for view in layer.planes()])
         self._last_picks = torch.tensor(last_picks)
-        self._layer_of_plane = torch.tensor([i for i, each in enumerate(encoded) for _ in each])
+        self._layer_of_plane = torch.tensor([i for i, own in enumerate(encoded) for _ in own])
         self._buffers = Buffers([plane.buffer for plane in planes])
         self._which = torch.arange(len(planes))[:, None]
         self._granules = torch.tensor([[plane.granule] for plane in planes])
@@ -77,13 +85,15 @@ class BankSource:
 
 
 class RawSource:
+    """Pages that an engine wrote."""
+
     def __init__(
         self, strategy: RawStrategy, buffers: Buffers, layers: Sequence[CacheLayer]
     ) -> None:
         self._strategy = strategy
         self._buffers = buffers
-        self._layers = [each.layer for each in layers]
-        self.targets = Targets([each.view for each in layers])
+        self._layers = [target.layer for target in layers]
+        self.targets = Targets([layer.view for layer in layers])
 
     def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
         sizes = self._buffers.sizes
@@ -92,6 +102,8 @@ class RawSource:
 
 
 class ValuesSource:
+    """Values that a strategy makes inside the step."""
+
     def __init__(self, strategy: Strategy, target: CacheLayer) -> None:
         self._strategy = strategy
         self._target = target
@@ -103,7 +115,7 @@ class ValuesSource:
         for first in range(0, len(pages), step):
             some = slice(first, first + step)
             values = checks.ask_values(self._strategy, layer, pages[some])
-            planes = encode_bank(values, self._target, HOST)
+            planes = encode_bank(values, self._target.page_format, HOST)
             offsets = self.targets.page_bytes * torch.arange(len(values))
             buffers = Buffers([plane.buffer for plane in planes])
             which = torch.arange(len(planes))[:, None]
@@ -114,25 +126,29 @@ def build_sources(strategy: Strategy, groups: Sequence[ResolvedGroup]) -> dict[i
     """Each group's sources, after a dry run that finds what it can before a byte is written."""
     if isinstance(strategy, RawStrategy):
         buffers = Buffers(checks.ask_buffers(strategy))
-        return {each.group.index: [RawSource(strategy, buffers, each.layers)] for each in groups}
+        return {
+            resolved.group.index: [RawSource(strategy, buffers, resolved.layers)]
+            for resolved in groups
+        }
 
     positions = torch.tensor([0, 1, 4097])
     trial = Pages(block_ids=positions + 1, positions=positions, keys=positions * 7919)
     banks = BankCache(strategy) if isinstance(strategy, BankStrategy) else None
     problems = banks.problems if banks else []
     by_group: dict[int, list[Source]] = {}
-    for each in groups:
-        sources = by_group[each.group.index] = []
-        pages = trial if each.group.is_positional else trial[:1]
-        if opaque := [layer for layer in each.layers if layer.codec.format == "opaque"]:
+    for resolved in groups:
+        sources = by_group[resolved.group.index] = []
+        pages = trial if resolved.group.is_positional else trial[:1]
+        if opaque := [layer for layer in resolved.layers if layer.is_opaque]:
             sources.append(ZeroSource(opaque))
-        encodable = [layer for layer in each.layers if layer.codec.format != "opaque"]
+        encodable = [layer for layer in resolved.layers if not layer.is_opaque]
         if banks and encodable:
             sources.append(BankSource(banks, encodable))
             next(sources[-1].transfers(pages.block_ids, pages))
         else:
             for layer in encodable:
-                problems += losses(checks.ask_values(strategy, layer.layer, pages), layer)
+                problems += problems_with(checks.ask_values(strategy, layer.layer, pages), layer)
                 sources.append(ValuesSource(strategy, layer))
-    warn_of(problems)
+    for problem in dict.fromkeys(problems):
+        logger.warning("%s.", problem)
     return by_group

@@ -1,10 +1,11 @@
 """What is decided and said once, at start-up."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from kvfill.core.cache.codec import dtype_name
-from kvfill.core.cache.resolver import CacheLayer, Group, ResolvedGroup
+from kvfill.core.cache.resolver import CacheLayer, Group, ResolvedGroup, formats_overlay
 from kvfill.core.config import FillConfig
+from kvfill.core.fill.banks import TIED_SCORES
 from kvfill.log import logger
 from kvfill.plugins import RawStrategy, Strategy
 
@@ -47,57 +48,59 @@ def warn_of_config(strategy: Strategy, prefix_caching: bool) -> None:
         )
 
 
-def report_groups(config: FillConfig, resolved: Sequence[ResolvedGroup]) -> None:
-    groups = [each.group for each in resolved]
-    per_request = filled_for_each_request(config, groups)
+def report_groups(config: FillConfig, groups: Sequence[ResolvedGroup]) -> None:
+    per_request = filled_for_each_request(config, [resolved.group for resolved in groups])
     rows: list[Sequence[object]] = [HEADINGS]
-    for each in resolved:
-        group = each.group
-        if not each.layers:
+    for resolved in groups:
+        group = resolved.group
+        if not resolved.layers:
             why = group.skipped or "no layer on this worker"
             rows.append((group.index, group.kind, 0, group.block_size, "-", "-", f"nothing: {why}"))
-        alike: dict[tuple[str, str, str], int] = {}
-        for layer in each.layers:
-            kind = layer.layer.kind + (" (window)" if group.kind == "window" else "")
+        alike: Counter[tuple[str, int, str, str]] = Counter()
+        for layer in resolved.layers:
+            page = layer.page_format
+            kind = page.kind + (" (window)" if group.kind == "window" else "")
             what = _what_is_written(config.strategy, layer)
             if config.startup_fill and config.strategy.writes:
                 what += ", for each request" if group in per_request else ", at start-up"
-            key = kind, _stored_as(layer), what
-            alike[key] = alike.get(key, 0) + 1
-        sizes = group.block_size, each.kernel_block_size
-        rows += [(group.index, kind, n, *sizes, *rest) for (kind, *rest), n in alike.items()]
+            alike[kind, page.kernel_block_size or group.block_size, _stored_as(layer), what] += 1
+        for (kind, *rest), count in alike.items():
+            rows.append((group.index, kind, count, group.block_size, *rest))
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     logger.info("KV groups\n%s", "\n".join(lines))
-    _warn_of_gaps(config.strategy, [layer for each in resolved for layer in each.layers])
+    _warn_of_gaps(config.strategy, groups)
 
 
 def _stored_as(layer: CacheLayer) -> str:
-    codec = layer.codec
-    if codec.format == "opaque":
+    page = layer.page_format
+    if layer.is_opaque:
         return "packed"
-    return dtype_name(codec.dtype) + ("" if codec.is_elementwise else f" ({codec.format})")
+    return page.dtype + ("" if page.codec.is_elementwise else f" ({page.format})")
 
 
 def _what_is_written(strategy: Strategy, layer: CacheLayer) -> str:
     if not strategy.writes:
         return "nothing"
-    if isinstance(strategy, RawStrategy) or layer.codec.format != "opaque":
+    if isinstance(strategy, RawStrategy) or not layer.is_opaque:
         return strategy.name
-    return "zeros (circular buffer)" if layer.layer.kind == "ring" else "zeros (no codec)"
+    return "zeros (circular buffer)" if layer.page_format.kind == "ring" else "zeros (no codec)"
 
 
-def _warn_of_gaps(strategy: Strategy, layers: Sequence[CacheLayer]) -> None:
+def _warn_of_gaps(strategy: Strategy, groups: Sequence[ResolvedGroup]) -> None:
+    layers = [layer for group in groups for layer in group.layers]
     if not strategy.writes and "synthetic" in strategy.fidelities():
-        codecs = {(each.codec.dtype, each.codec.is_elementwise or each.codec) for each in layers}
-        if len(codecs) > 1 or any(not each.layer.encoding["tokens_per_page"] for each in layers):
+        has_state = any(not layer.page_format.tokens_per_page for layer in layers)
+        if has_state or formats_overlay(groups):
             logger.warning(
                 "strategy %r writes nothing, and this model's groups keep different formats in "
                 "the same memory: stale bytes can read as NaN, which changes MoE routing.",
                 strategy.name,
             )
-    elif any(_what_is_written(strategy, each) == "zeros (no codec)" for each in layers):
+        if any(layer.page_format.kind == "indexer" for layer in layers):
+            logger.warning("in blocks that were never written, %s.", TIED_SCORES)
+    elif any(_what_is_written(strategy, layer) == "zeros (no codec)" for layer in layers):
         logger.warning(
             "some layers are in a packed format that has no codec, so they get zeros and not "
             "the values of strategy %r. `replay` works with any format.",

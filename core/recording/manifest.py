@@ -9,47 +9,24 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from kvfill.core.cache.codec import Format
+from kvfill.core.cache.page_format import PageFormat
+from kvfill.core.recording import format_1
 from kvfill.core.recording.errors import RecordingError
 
 FILE_NAME = "manifest.json"
 FORMAT = "kvfill-recording"
-VERSION = 1
+VERSION = 2
 MAX_MANIFEST_BYTES = 256 << 20
 # Replay maps one file for each prompt, and Linux allows a process 65,530 mappings by default.
 MAX_PROMPTS = 50_000
 RANK_FACTORS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
-
-Count = Annotated[int, Field(gt=0, lt=1 << 31)]
 
 
 class _Record(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
-class RecordedLayer(_Record):
-    kind: str
-    shape: list[Count]
-    page_shape: Annotated[list[Count], Field(min_length=3, max_length=3)]
-    kernel_block_size: Count | None
-    dtype: str
-    format: Format
-    key_channels: Count
-    value_channels: int
-    scales: list[float] | None
-    backend: str | None
-    cpu_isa: str | None
-    tokens_per_page: Count | None
-
-    def pages_for(self, prompt_tokens: int) -> int:
-        """A prompt's last token is decoded, so it is not in the recording."""
-        return -(-(prompt_tokens - 1) // self.tokens_per_page) if self.tokens_per_page else 1
-
-    def bytes_for(self, prompt_tokens: int) -> int:
-        return self.pages_for(prompt_tokens) * math.prod(self.page_shape)
-
-
-RankLayers = dict[str, RecordedLayer]
+RankLayers = dict[str, PageFormat]
 
 
 class PageFile(_Record):
@@ -66,7 +43,7 @@ class RecordedPrompt(_Record):
 
 class Manifest(_Record):
     format: Literal["kvfill-recording"] = "kvfill-recording"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     source: dict[str, str | None]
     valid_for: dict[str, Any]
     ranks: Annotated[list[RankLayers], Field(min_length=1)]
@@ -79,6 +56,8 @@ class Manifest(_Record):
 
     def to_json(self) -> bytes:
         content = self.model_dump()
+        if self.version == 1:  # One that is added to stays readable by the release that made it.
+            content = self.model_dump(exclude_unset=True)
         return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
     def check_suits(self, rank: int, identity: Mapping[str, Any], layers: RankLayers) -> None:
@@ -91,8 +70,10 @@ class Manifest(_Record):
             if name not in recorded:
                 differences = [f"layer {name} is absent in the recording and present here"]
             else:
-                here = layer.model_dump()
-                differences = _differences(f"{name}.", recorded[name].model_dump(), here)
+                theirs = recorded[name]
+                if self.version == 1:
+                    theirs = format_1.as_format_2(theirs, layer, layers.values())
+                differences = _differences(f"{name}.", theirs.model_dump(), layer.model_dump())
         if differences:
             revision = self.source.get("revision")
             model = f"{self.source.get('model')}{f' at {revision}' if revision else ''}"

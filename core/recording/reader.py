@@ -2,14 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.manifest import RecordedPrompt, read_manifest
 from kvfill.core.recording.mapping import map_file
@@ -32,6 +33,13 @@ class Recording:
     def __init__(self, folder: Path) -> None:
         self.manifest = read_manifest(folder)
         self.folder = folder.resolve()
+
+    def check_suits(
+        self, rank: int, identity: Mapping[str, Any], encodings: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        """Refuse an engine whose layers, as a strategy is told of them, cannot take these pages."""
+        layers = {name: PageFormat.model_validate(given) for name, given in encodings.items()}
+        self.manifest.check_suits(rank, identity, layers)
 
     def tokens(self, prompt: RecordedPrompt) -> bytes:
         """The prompt, as little-endian 32-bit integers."""

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from kvfill.core.cache.codec import Codec
+from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.recording.errors import RecordingError
-from kvfill.core.recording.manifest import RecordedLayer
 from kvfill.core.recording.reader import Recording
 
 SAMPLED_PROMPTS = 8
@@ -38,17 +37,13 @@ def layer_statistics(recording: Recording, rank: int) -> dict[str, dict[str, Any
     return statistics
 
 
-def _sample(layer: RecordedLayer, pages: torch.Tensor, prompt_tokens: int) -> torch.Tensor:
-    dtype = getattr(torch, layer.dtype)
-    codec = Codec(layer.format, dtype, layer.key_channels, layer.value_channels)
+def _sample(layer: PageFormat, pages: torch.Tensor, prompt_tokens: int) -> torch.Tensor:
     # The zeros after a prompt's end are not its values.
     whole = (prompt_tokens - 1) / layer.tokens_per_page if layer.tokens_per_page else 1
     wanted = max(1, SAMPLED_BYTES_PER_PROMPT // pages[0].numel())
     chosen = pages[list(_spread(range(max(1, int(whole))), wanted))]
-    if layer.kind != "state":
-        chosen = chosen.view(len(chosen), layer.shape[1], layer.shape[0], -1)
-    values = codec.decode(chosen)
-    return values[:, :, : math.ceil(min(whole, 1) * values.shape[2])].flatten()
+    values = layer.decode(chosen)
+    return values[:, : math.ceil(min(whole, 1) * values.shape[1])].flatten()
 
 
 def _spread(items: Sequence[Any], most: int) -> Sequence[Any]:

@@ -1,10 +1,17 @@
 """Every difference between the supported vLLM versions, found by feature and not by number."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvfill.core.cache.resolver import Group, GroupKind
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
+    from vllm.v1.request import Request
 
 # Without this hook, the only sign of a sleep is that the scheduler is told to reset its cache.
 WORKERS_HEAR_OF_WAKING = hasattr(KVConnectorBase_V1, "restore_kv_caches")
@@ -17,29 +24,29 @@ KINDS: dict[str, GroupKind] = {
 }
 
 
-def layer_specs(group: Any) -> dict[str, Any]:
+def layer_specs(group: Any) -> dict[str, KVCacheSpec]:
     """The spec of each of the group's layers on this worker."""
     if hasattr(group, "kv_cache_specs"):
         return dict(group.kv_cache_specs)
     spec = group.kv_cache_spec
     if hasattr(spec, "kv_cache_specs"):
         # A layer that shares another's KV is named in the group but has no spec.
-        return {
-            name: each for name, each in spec.kv_cache_specs.items() if name in group.layer_names
-        }
+        return {name: own for name, own in spec.kv_cache_specs.items() if name in group.layer_names}
     return dict.fromkeys(group.layer_names, spec)
 
 
-def describe_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
+def describe_groups(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> list[Group]:
     """One entry for each of vLLM's groups, so that one with no cache shifts no index."""
-    dcp = vllm_config.parallel_config.decode_context_parallel_size
     return [
-        _describe_group(index, group, kv_cache_config, dcp)
+        _describe_group(index, group, vllm_config, kv_cache_config)
         for index, group in enumerate(kv_cache_config.kv_cache_groups)
     ]
 
 
-def _describe_group(index: int, group: Any, kv_cache_config: Any, dcp: int) -> Group:
+def _describe_group(
+    index: int, group: Any, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig
+) -> Group:
+    dcp = vllm_config.parallel_config.decode_context_parallel_size
     # These hold even where the group has no layer on this pipeline stage.
     if hasattr(group, "kv_cache_specs"):
         sized, specs = group, list(group.distinct_specs)
@@ -49,8 +56,8 @@ def _describe_group(index: int, group: Any, kv_cache_config: Any, dcp: int) -> G
     # The kind is in the manager's class, or in the spec's where groups do not name a manager.
     manager = getattr(group, "manager_cls", None)
     lineage = [
-        each.__name__.removesuffix("Manager").removesuffix("Spec")
-        for each in (manager or type(specs[0])).__mro__
+        base.__name__.removesuffix("Manager").removesuffix("Spec")
+        for base in (manager or type(specs[0])).__mro__
     ]
     kind: GroupKind = next((KINDS[name] for name in lineage if name in KINDS), "full")
 
@@ -67,7 +74,7 @@ def _describe_group(index: int, group: Any, kv_cache_config: Any, dcp: int) -> G
     rescaled = not WORKERS_HEAR_OF_WAKING and any(
         hasattr(spec, "kv_quant_mode") and spec.kv_quant_mode.is_per_token_head for spec in specs
     )
-    on_host = getattr(group, "host_resident", False)
+    on_host = getattr(group, "host_resident", False)  # Its block IDs are another pool's.
     return Group(
         index=index,
         kind=kind,
@@ -78,14 +85,31 @@ def _describe_group(index: int, group: Any, kv_cache_config: Any, dcp: int) -> G
         else kv_cache_config.num_blocks,
         skipped=skipped,
         keeps_startup_fill=not (zeroed or rescaled or kind == "ring"),
+        fill_replaces_zeroing=bool(
+            zeroed
+            and not (on_host or skipped)
+            and _knows_every_spec(group, vllm_config, kv_cache_config)
+            and all(spec.page_size_bytes == spec.real_page_size_bytes for spec in specs)
+        ),
     )
 
 
-def state_alignment(spec: Any) -> int:
+def _knows_every_spec(group: Any, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> bool:
+    """An older scheduler is given one spec for a group, of the first pipeline stage's layers."""
+    if hasattr(group, "kv_cache_specs"):
+        return True
+    # A tensor holds layers of one shape.
+    names = set(group.layer_names)
+    return vllm_config.parallel_config.pipeline_parallel_size == 1 and any(
+        names <= set(tensor.layers) for tensor in kv_cache_config.kv_cache_tensors
+    )
+
+
+def state_alignment(spec: KVCacheSpec) -> int:
     return int(getattr(spec, "state_alignment", 1))
 
 
-def refuses_external_kv(request: Any) -> bool:
+def refuses_external_kv(request: Request) -> bool:
     if hasattr(request, "skip_reading_external_kv"):
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)

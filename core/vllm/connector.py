@@ -1,9 +1,9 @@
-"""vLLM's connector interface, which hands each call to the scheduler half or the worker half."""
+"""vLLM's connector interface, which hands each call to kvfill's scheduler or worker."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
 
-import torch
+from typing import TYPE_CHECKING, Any
+
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -11,16 +11,26 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvfill.core.config import FillConfig, parse_config
-from kvfill.core.vllm.layers import resolve_groups
+from kvfill.core.vllm.layers import KVCaches, resolve_groups
 from kvfill.core.vllm.metrics import FillPromMetrics, FillStats
 from kvfill.core.vllm.scheduler import ConnectorScheduler, FillMetadata
 from kvfill.core.vllm.worker import ConnectorWorker
+
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig, VllmConfig
+    from vllm.forward_context import ForwardContext
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.request import Request
 
 
 class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
     """Tells the scheduler that a prompt is already computed, and fills its KV blocks."""
 
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._config = self.read_config(self._kv_transfer_config.kv_connector_extra_config)
         self._worker: ConnectorWorker | None = None
@@ -34,7 +44,7 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
     # vLLM calls these two while it builds its config, so a bad one fails before the model loads.
 
     @classmethod
-    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> Any:
         cls.read_config(kv_transfer_config.kv_connector_extra_config)
         return super().kv_cache_access(kv_transfer_config)
 
@@ -49,45 +59,49 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
 
     # The scheduler's calls
 
-    def on_new_request(self, request: Any) -> None:
-        self._scheduler.arrive(request)
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.on_new_request(request)
 
-    def may_load_async(self, request: Any) -> bool:
+    def may_load_async(self, request: Request) -> bool:
         return False  # The default goes by what a client sent.
 
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
+        self, request: Request, num_computed_tokens: int
     ) -> tuple[int, bool]:
-        return self._scheduler.tokens_on_offer(request, num_computed_tokens), False
+        return self._scheduler.get_num_new_matched_tokens(request, num_computed_tokens), False
 
-    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         return tuple(self._kv_cache_config.transfer_group_ids)
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.admit(request, blocks, num_external_tokens)
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        self._scheduler.update_state_after_alloc(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> FillMetadata:
-        return self._scheduler.build_metadata(scheduler_output)
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> FillMetadata:
+        return self._scheduler.build_connector_meta(scheduler_output)
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.finish(request)
+    def request_finished(
+        self, request: Request, block_ids: object
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.request_finished(request)
 
     def request_finished_all_groups(
-        self, request: Any, block_ids: Any
+        self, request: Request, block_ids: object
     ) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished(request, block_ids)
 
     def reset_cache(self) -> bool:
-        self._scheduler.note_cache_reset()
+        self._scheduler.reset_cache()
         return True
 
-    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler.bind(kv_cache_manager)
 
     # The workers' calls
 
-    def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
+    def register_kv_caches(self, kv_caches: KVCaches) -> None:
         self._groups = resolve_groups(self._vllm_config, self._kv_cache_config, kv_caches)
         self._worker = ConnectorWorker(self._config, self._vllm_config, self._groups)
 
@@ -101,7 +115,7 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
         if connector_metadata.redo_startup_fill:
             self.restore_kv_caches()
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+    def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:
         assert self._worker is not None, "vLLM registers the caches before the first step"
         self._worker.fill(self._get_connector_metadata().plans)
 
@@ -118,7 +132,7 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_kv_connector_stats(self) -> FillStats | None:
         if self.role == KVConnectorRole.SCHEDULER:
-            return self._scheduler.stats.take()
+            return self._scheduler.accounting.stats.take()
         return self._worker.take_stats() if self._worker else None
 
     @classmethod
@@ -129,6 +143,10 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def build_prom_metrics(
-        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+        cls,
+        vllm_config: VllmConfig,
+        metric_types: Any,
+        labelnames: Any,
+        per_engine_labelvalues: Any,
     ) -> FillPromMetrics:
         return FillPromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)

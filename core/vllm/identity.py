@@ -1,12 +1,17 @@
 """What a model's KV depends on, in a form that does not change with the model's path."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kvfill.core.cache.codec import dtype_name
+from kvfill.core.cache.numbers import dtype_name
 from kvfill.core.recording.safetensors import read_header
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
 
 SAMPLED_TENSORS = 1024
 SAMPLE_BYTES = 4096
@@ -15,7 +20,7 @@ OTHER_WEIGHT_FILES = (".bin", ".pt", ".pth", ".gguf")
 INCIDENTAL = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 
 
-def identity(vllm_config: Any) -> dict[str, Any]:
+def identity(vllm_config: VllmConfig) -> dict[str, Any]:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     dummy = vllm_config.load_config.load_format == "dummy"
     dcp = parallel.decode_context_parallel_size
@@ -36,14 +41,14 @@ def identity(vllm_config: Any) -> dict[str, Any]:
     return described
 
 
-def revision(model_config: Any) -> str | None:
+def revision(model_config: ModelConfig) -> str | None:
     """The commit of a model from the hub."""
     folder = _checkpoint_folder(model_config)
     in_hub_cache = folder is not None and folder.parent.name == "snapshots"
     return folder.name if folder and in_hub_cache else model_config.revision
 
 
-def _checkpoint_folder(model_config: Any) -> Path | None:
+def _checkpoint_folder(model_config: ModelConfig) -> Path | None:
     if Path(model_config.model).is_dir():
         return Path(model_config.model)
     from huggingface_hub import try_to_load_from_cache
@@ -57,7 +62,7 @@ def _checkpoint_folder(model_config: Any) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _config(model_config: Any) -> dict[str, Any]:
+def _config(model_config: ModelConfig) -> dict[str, Any]:
     """The file and its overrides: the loaded config's keys change with transformers' version."""
     folder = _checkpoint_folder(model_config)
     config = {}
@@ -72,7 +77,7 @@ def _config(model_config: Any) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in INCIDENTAL}
 
 
-def _weights_fingerprint(model_config: Any) -> str:
+def _weights_fingerprint(model_config: ModelConfig) -> str:
     """A hash of samples from across the checkpoint, which takes no longer for a huge one."""
     folder = _checkpoint_folder(model_config)
     weights = sorted(folder.glob("*.safetensors")) if folder else []

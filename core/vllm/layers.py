@@ -1,23 +1,29 @@
 """Describes the tensors that a worker registered, group by group."""
 
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
 from kvfill.core.cache.block_size import BackendSizes, MultipleOf
-from kvfill.core.cache.codec import Codec, dtype_name
-from kvfill.core.cache.resolver import CacheLayer, Group, ResolvedGroup, resolve_split
-from kvfill.core.vllm import compat, formats
+from kvfill.core.cache.resolver import Group, ResolvedGroup, resolve_split
+from kvfill.core.vllm import compat
+from kvfill.core.vllm.formats import AttentionFormats
+from kvfill.core.vllm.registered import AttentionPages, Registered, SeparateTensors, StatePages
 from kvfill.errors import KVFillError
 from kvfill.log import logger
-from kvfill.plugins import Layer
-from kvfill.plugins.inputs import LayerKind
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
+
+KVCaches = Mapping[str, torch.Tensor | Sequence[torch.Tensor]]
 
 
 def resolve_groups(
-    vllm_config: Any, kv_cache_config: Any, kv_caches: Mapping[str, torch.Tensor]
+    vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, kv_caches: KVCaches
 ) -> list[ResolvedGroup]:
     allocated = {name for tensor in kv_cache_config.kv_cache_tensors for name in tensor.layers}
     resolved = []
@@ -32,94 +38,46 @@ def resolve_groups(
             for name, spec in compat.layer_specs(vllm_group).items()
             if name in allocated and not group.skipped
         }
-        if missing := [name for name in specs if not torch.is_tensor(kv_caches.get(name))]:
-            raise KVFillError(f"vLLM registered no cache tensor for {', '.join(missing)}")
         if not specs:
             resolved.append(ResolvedGroup(group, ()))
             continue
-        shapes = {
-            name: (kv_caches[name].shape, spec.tokens_per_state) for name, spec in specs.items()
-        }
-        split = resolve_split(group, shapes, _backend_sizes(vllm_config, specs))
-        layers = [
-            layer
+        caches = {
+            name: _registered(vllm_config, group, name, spec, kv_caches.get(name))
             for name, spec in specs.items()
-            for layer in _describe(vllm_config, group, split, name, spec, kv_caches[name])
-        ]
+        }
+        pagings = {name: cache.paging for name, cache in caches.items()}
+        split = resolve_split(group, pagings, _backend_sizes(vllm_config, specs))
+        layers = [layer for cache in caches.values() for layer in cache.layers(split)]
         resolved.append(ResolvedGroup(group, layers, split))
     return resolved
 
 
-def worker_rank(vllm_config: Any) -> int:
+def worker_rank(vllm_config: VllmConfig) -> int:
     """The rank within one data-parallel replica. Tensor-parallel ranks are consecutive in it."""
     parallel = vllm_config.parallel_config
     return int(parallel.rank % parallel.world_size)
 
 
-def _describe(
-    vllm_config: Any, group: Group, split: int, name: str, spec: Any, tensor: torch.Tensor
-) -> Iterator[CacheLayer]:
+def _registered(
+    vllm_config: VllmConfig, group: Group, name: str, spec: KVCacheSpec, cache: object
+) -> Registered:
     module = vllm_config.compilation_config.static_forward_context.get(name)
-    backend = module.get_attn_backend().get_name() if module is not None else None
-    isa = getattr(module, "isa", None)
-
-    def layer(
-        name: str,
-        kind: LayerKind,
-        shape: tuple[int, ...],
-        codec: Codec,
-        view: torch.Tensor,
-        keeps_order: bool = True,
-    ) -> CacheLayer:
-        scaled = codec.dtype.itemsize == 1 and hasattr(module, "_k_scale_float")
-        encoding = {
-            "kind": kind,
-            "shape": list(shape),
-            "page_shape": list(view.shape[1:]),
-            "kernel_block_size": group.block_size // split if group.is_positional else None,
-            "dtype": dtype_name(codec.dtype),
-            "format": codec.format,
-            "key_channels": codec.key_channels,
-            "value_channels": codec.value_channels,
-            "scales": [module._k_scale_float, module._v_scale_float] if scaled else None,
-            "backend": backend,
-            "cpu_isa": isa,
-            "tokens_per_page": group.block_span // split if group.is_positional else None,
-        }
-        description = Layer(
-            name=name,
-            kind=kind,
-            shape=shape,
-            dtype=codec.dtype,
-            key_channels=codec.key_channels if kind != "state" else 0,
-            shard=_shard(vllm_config, spec),
-            encoding=encoding,
-            page_bytes=math.prod(view.shape[1:]),
-        )
-        return CacheLayer(description, codec, view, keeps_order)
-
-    view = tensor.view(torch.uint8)
-    if group.kind == "state":
-        offset, alignment = 0, compat.state_alignment(spec)
-        for index, (shape, dtype) in enumerate(zip(spec.shapes, spec.dtypes, strict=True)):
-            size = math.prod(shape) * dtype.itemsize
-            plain = Codec("plain", dtype, math.prod(shape))
-            codec = plain if dtype.is_floating_point else formats.opaque(size)
-            state = view.narrow(3, offset, size)
-            yield layer(f"{name}.state{index}", "state", tuple(shape), codec, state)
-            offset += -(-size // alignment) * alignment
-        return
-
-    kind = formats.kind_of(spec, backend)
-    codec = formats.codec_of(spec, vllm_config.cache_config.cache_dtype, isa)
-    if group.kind == "ring":
-        # It can hold integer positions among its floats.
-        kind, codec = "ring", formats.opaque(sum(codec.record_bytes))
-    shape = (view.shape[2], spec.num_kv_heads, codec.channels)
-    yield layer(name, kind, shape, codec, view, formats.keeps_order(spec, isa))
+    formats = AttentionFormats(
+        spec, module, vllm_config.cache_config.cache_dtype, group.kind == "window"
+    )
+    common = name, group, formats, _shard(vllm_config, spec)
+    if isinstance(cache, torch.Tensor):
+        if cache.ndim != 4:
+            raise KVFillError(
+                f"{name} has shape {list(cache.shape)}, not [pages, heads, slots, content]"
+            )
+        return (StatePages if group.kind == "state" else AttentionPages)(*common, cache)
+    if isinstance(cache, list | tuple) and cache and all(map(torch.is_tensor, cache)):
+        return SeparateTensors(*common, cache)
+    raise KVFillError(f"vLLM registered no cache tensor for {name}")
 
 
-def _shard(vllm_config: Any, spec: Any) -> int:
+def _shard(vllm_config: VllmConfig, spec: KVCacheSpec) -> int:
     parallel = vllm_config.parallel_config
     tp = parallel.tensor_parallel_size
     rank = worker_rank(vllm_config) % tp
@@ -138,7 +96,7 @@ def _shard(vllm_config: Any, spec: Any) -> int:
     return int(heads * dcp + rank % dcp)
 
 
-def _backend_sizes(vllm_config: Any, specs: Mapping[str, Any]) -> BackendSizes:
+def _backend_sizes(vllm_config: VllmConfig, specs: Mapping[str, KVCacheSpec]) -> BackendSizes:
     sizes = {}
     modules = vllm_config.compilation_config.static_forward_context
     for name in specs.keys() & modules.keys():

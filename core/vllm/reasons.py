@@ -1,8 +1,13 @@
 """Why a request is not filled."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from kvfill.core.vllm import compat
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
 
 # The reason as receipts and metrics spell it, and the warning's words. None: nothing to warn of.
 REASONS: dict[str, str | None] = {
@@ -19,7 +24,7 @@ REASONS: dict[str, str | None] = {
 }
 
 
-def reason_to_decline(request: Any) -> str | None:
+def reason_to_decline(request: Request) -> str | None:
     if request.pooling_params is not None:
         return "pooling"
     if compat.refuses_external_kv(request):

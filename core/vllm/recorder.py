@@ -1,18 +1,23 @@
 """Saves the KV of real prefills, chunk by chunk. It expects one request at a time, whose prompt
 lacks its last token, on an engine without prefix caching."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from kvfill.core.cache.resolver import NULL_BLOCK, ResolvedGroup
 from kvfill.core.fill.plan import columns_holding
 from kvfill.core.recording.errors import RecordingError
-from kvfill.core.recording.manifest import PageFile, RankLayers, RecordedLayer
+from kvfill.core.recording.manifest import PageFile, RankLayers
 from kvfill.core.recording.page_file import PageFileWriter
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
 
 COPY_BYTES = 16 << 20
 
@@ -26,7 +31,7 @@ class Chunk:
     tables: Sequence[list[int]]
 
 
-def chunk_of(scheduler_output: Any) -> Chunk | None:
+def chunk_of(scheduler_output: SchedulerOutput) -> Chunk | None:
     cached = scheduler_output.scheduled_cached_reqs
     starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
     starts |= {new.req_id: new.num_computed_tokens for new in scheduler_output.scheduled_new_reqs}
@@ -37,11 +42,7 @@ def chunk_of(scheduler_output: Any) -> Chunk | None:
 
 
 def recorded_layers(groups: Sequence[ResolvedGroup]) -> RankLayers:
-    return {
-        each.layer.name: RecordedLayer.model_validate(each.layer.encoding)
-        for group in groups
-        for each in group.layers
-    }
+    return {layer.name: layer.page_format for group in groups for layer in group.layers}
 
 
 class PromptRecorder:
@@ -72,8 +73,8 @@ class PromptRecorder:
             new = [b for b in table[self._cleared.get(group.group.index, 0) :] if b != NULL_BLOCK]
             self._cleared[group.group.index] = len(table)
             rows = group.pages_of(torch.tensor(new, dtype=torch.int64))
-            for each in group.layers:
-                each.view.index_fill_(0, rows.to(each.view.device), 0)
+            for layer in group.layers:
+                layer.view.index_fill_(0, rows.to(layer.view.device), 0)
 
     def save(self, chunk: Chunk) -> None:
         # Each chunk is saved as it ends, because a sliding window frees its blocks after that.
@@ -107,8 +108,8 @@ class PromptRecorder:
             raise RecordingError(f"KV group {group.group.index} does not hold the whole prompt")
         rows = group.pages_of(torch.tensor(blocks))
         first = columns.start * group.split if group.group.is_positional else 0
-        for each in group.layers:
-            step = max(1, COPY_BYTES // each.layer.page_bytes)
+        for layer in group.layers:
+            step = max(1, COPY_BYTES // layer.page_format.page_bytes)
             for at in range(0, len(rows), step):
-                pages = each.view[rows[at : at + step].to(each.view.device)]
-                self._file.write(each.layer.name, first + at, pages)
+                pages = layer.view[rows[at : at + step].to(layer.view.device)]
+                self._file.write(layer.name, first + at, pages)

@@ -1,8 +1,10 @@
-"""The worker half: fills the planned blocks and counts what that cost."""
+"""The connector in a worker: fills the planned blocks and counts what that cost."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kvfill.core.cache.resolver import ResolvedGroup
 from kvfill.core.config import FillConfig
@@ -15,24 +17,30 @@ from kvfill.core.vllm.layers import worker_rank
 from kvfill.core.vllm.metrics import FillStats
 from kvfill.plugins import Cache
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
-def describe_cache(vllm_config: Any, groups: Sequence[ResolvedGroup]) -> Cache:
+
+def describe_cache(vllm_config: VllmConfig, groups: Sequence[ResolvedGroup]) -> Cache:
     return Cache(
-        layers=[each.layer for group in groups for each in group.layers],
+        layers=[target.layer for group in groups for target in group.layers],
         rank=worker_rank(vllm_config),
         identity=partial(identity, vllm_config),
     )
 
 
 class ConnectorWorker:
+    """Ready to fill once it is built: the strategy has started, and has passed a dry run."""
+
     def __init__(
-        self, config: FillConfig, vllm_config: Any, groups: Sequence[ResolvedGroup]
+        self, config: FillConfig, vllm_config: VllmConfig, groups: Sequence[ResolvedGroup]
     ) -> None:
         cache = describe_cache(vllm_config, groups)
         self._filler = Filler(config.strategy, groups, cache)
-        self._startup_groups = filled_at_startup(config, [each.group for each in groups])
+        self._startup_groups = filled_at_startup(config, [resolved.group for resolved in groups])
         self._stats = FillStats()
-        self._stopwatch = Stopwatch(any(each.view.is_cuda for g in groups for each in g.layers))
+        on_gpu = any(layer.view.is_cuda for group in groups for layer in group.layers)
+        self._stopwatch = Stopwatch(on_gpu)
         if cache.rank % vllm_config.parallel_config.tensor_parallel_size == 0:
             report_groups(config, groups)
         self.fill_whole_cache()

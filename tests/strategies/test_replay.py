@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from kvfill.core.recording.manifest import RecordedLayer
+from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.vllm.identity import identity
 from kvfill.errors import KVFillError
+from tests.support import formats
 from tests.support import groups as kv
-from tests.support.recordings import noise, write_recording
+from tests.support.recordings import noise, rewrite_as_format_1, write_recording
 from tests.support.rig import LAYOUTS, Rig, interface
 from tests.support.tokens import prompt_of
 
@@ -34,7 +35,7 @@ def assert_holds(rig, request, pages, group=0, first=0, prompt=PROMPT):
     resolved = rig.worker._groups[group]
     rows = resolved.pages_of(torch.tensor(rig.table(request, group)))[first : first + len(pages)]
     for each in resolved.layers:
-        recorded = noise(prompt, 0, each.layer.name, RecordedLayer(**each.layer.encoding))
+        recorded = noise(prompt, 0, each.layer.name, PageFormat(**each.layer.encoding))
         assert torch.equal(each.view[rows], recorded[list(pages)])
 
 
@@ -186,3 +187,29 @@ def test_startup_fill_is_refused(replay):
     extra = replay() | {"startup_fill": True}
     with pytest.raises(ValueError, match="'startup_fill' needs a synthetic strategy"):
         Rig(extra=extra)
+
+
+@pytest.mark.parametrize(("name", "size"), [("ds_mla_nope", 528), ("nvfp4_ds_mla", 352)])
+def test_what_format_1_kept_as_opaque_bytes_still_replays(name, size, replay, tmp_path):
+    groups = [formats.FORMATS[name].group()]
+    extra = replay(groups)
+    opaque = {"format": "opaque", "dtype": "uint8", "key_channels": size, "shape": [16, 1, size]}
+    rewrite_as_format_1(tmp_path, opaque)
+    rig = Rig(groups, extra)
+    request = rig.add(PROMPT)
+    rig.step()
+    assert_holds(rig, request, range(7))
+
+
+def test_format_1_from_mi300_replays_there_and_nowhere_else(replay, tmp_path, monkeypatch):
+    from vllm.platforms import current_platform
+
+    groups = [formats.deepseek_v4(584), kv.mla_window(formats.deepseek_v4(584))]
+    with monkeypatch.context() as mi300:
+        mi300.setattr(current_platform, "fp8_dtype", lambda: torch.float8_e4m3fnuz)
+        extra = replay(groups)
+        rewrite_as_format_1(tmp_path, {"dtype": "float8_e4m3fnuz"})
+        rig = Rig(groups, extra)
+        assert receipt_of(rig, rig.add(PROMPT)) == ("exact", 99, 0)
+    with pytest.raises(KVFillError, match="dtype is 'float8_e4m3fnuz' in the recording"):
+        Rig(groups, extra)

@@ -1,6 +1,6 @@
 """KV groups made of vLLM's own specs, in whichever form the installed version has them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import torch
 from vllm.v1 import kv_cache_interface as interface
@@ -17,6 +17,7 @@ class GroupDef:
     options: dict = field(default_factory=dict)
     kernel_block_size: int | None = None
     on_this_worker: bool = True
+    modules: list = field(default_factory=list)  # none, or one for each spec
 
     @property
     def block_size(self):
@@ -67,6 +68,18 @@ def mla_spec(**spec):
 
 def mla(layers=2, **spec):
     return GroupDef("FullAttention", [mla_spec(**spec)] * layers)
+
+
+def mla_window(group, size=64):
+    """The same latents in a sliding window."""
+    if GROUPS_NAME_MANAGERS:
+        return group.changed(manager="SlidingWindow", params={"sliding_window": size})
+    kind = interface.SlidingWindowMLASpec
+    shared = {each.name for each in fields(kind) if each.init} & vars(group.specs[0]).keys()
+    spec = kind(
+        **{name: getattr(group.specs[0], name) for name in shared} | {"sliding_window": size}
+    )
+    return GroupDef("SlidingWindow", [spec] * len(group.specs))
 
 
 def mamba(layers=2, aligned=False, speculative=0, block_size=None, **spec):

@@ -78,3 +78,16 @@ class LateWildPick(PatternedBank):
 
     def pick(self, layers, pages):
         return torch.where(pages.positions == 2, -1, 0).expand(len(layers), -1)
+
+
+class Staircase(BankStrategy):
+    """A flat bank in which neighbouring tokens, and groups of 16 channels, need other scales."""
+
+    name = "staircase"
+
+    def bank(self, layer):
+        tokens, channels = torch.arange(1000)[:, None], torch.arange(layer.shape[-1])
+        return ((1 + tokens % 7) * 2.0 ** (channels // 16 % 3)).flatten()
+
+    def pick(self, layers, pages):
+        return (pages.positions % 5 * 1001).expand(len(layers), -1)

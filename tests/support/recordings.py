@@ -1,14 +1,17 @@
 """Recordings of seeded noise, written by the real writer."""
 
+import json
+
 import torch
 
+from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.recording.folder import RecordingFolder
-from kvfill.core.recording.manifest import RecordedLayer
+from kvfill.core.recording.manifest import Manifest
 from kvfill.core.recording.page_file import PageFileWriter, prompt_id, token_bytes
 
 
 def layer_record(page_bytes=64, tokens_per_page=16):
-    return dict.fromkeys(RecordedLayer.model_fields) | {
+    return {
         "kind": "attention" if tokens_per_page else "state",
         "shape": [1, 1, page_bytes],
         "page_shape": [1, 1, page_bytes],
@@ -31,7 +34,7 @@ def noise(prompt, rank, name, layer):
 
 def write_recording(folder, prompts, ranks=None, identity=None):
     ranks = [
-        {name: RecordedLayer.model_validate(layer) for name, layer in layers.items()}
+        {name: PageFormat.model_validate(layer) for name, layer in layers.items()}
         for layers in ranks or [{"layer": layer_record()}]
     ]
     with RecordingFolder(folder) as recording:
@@ -46,3 +49,13 @@ def write_recording(folder, prompts, ranks=None, identity=None):
                 files.append(file.finish())
             recording.add(prompt_id(token_bytes(prompt)), len(prompt), files)
     return folder
+
+
+def rewrite_as_format_1(folder, changes):
+    """Describe a recording's layers as format 1 did: with these changes, and no later field."""
+    content = json.loads((folder / "manifest.json").read_bytes())
+    del content["checksum"]
+    for layer in (layer for rank in content["ranks"] for layer in rank.values()):
+        del layer["kernel_pages"], layer["kernel_page_padding"]
+        layer.update(changes)
+    (folder / "manifest.json").write_bytes(Manifest(**content | {"version": 1}).to_json())

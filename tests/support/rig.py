@@ -27,6 +27,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from tests.support import groups as kv
+from tests.support import modules
 from tests.support.tokens import prompt_of
 
 try:
@@ -80,6 +81,7 @@ class Rig:
         *,
         layout="LBHNC",
         num_blocks=64,
+        reserved_blocks=None,
         storage_per_layer=False,
         prefix_caching=False,
         cache_dtype="auto",
@@ -104,6 +106,10 @@ class Rig:
         built = [group.build(index) for index, group in enumerate(self.groups)]
         self.kv_cache_config = get_kv_cache_config_from_groups(config, built, num_blocks)
         self.kv_cache_config.kv_cache_layout = layout
+        self._reservation = self.kv_cache_config
+        if reserved_blocks:  # As an extensible cache: more blocks are allocated than committed.
+            cache.num_gpu_blocks_override = reserved_blocks
+            self._reservation = get_kv_cache_config_from_groups(config, built, reserved_blocks)
 
         for_scheduler = kv_cache_utils.generate_scheduler_kv_cache_config([self.kv_cache_config])
         block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(for_scheduler, config)
@@ -125,6 +131,11 @@ class Rig:
             self._allocation = layout, storage_per_layer, device
             self.caches = self.allocate()
             self.poison()
+            self.attention_groups = {
+                index: modules.bind(config, group, built[index].layer_names, self.caches)
+                for index, group in enumerate(self.groups)
+                if group.modules
+            }
             self.worker = KVConnectorFactory.create_connector(
                 config, KVConnectorRole.WORKER, self.kv_cache_config
             )
@@ -133,7 +144,7 @@ class Rig:
     def allocate(self):
         layout, storage_per_layer, device = self._allocation
         caches = allocate_kv_cache(
-            self.kv_cache_config,
+            self._reservation,
             torch.device(device),
             interface.KVCacheLayout[layout],
             [group.kernel_block_size or group.block_size for group in self.groups],

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvfill.core.cache.block_size import MultipleOf, select_kernel_block_size
-from kvfill.core.cache.resolver import Group, resolve_split
+from kvfill.core.cache.resolver import Group, Paging, resolve_split
 from kvfill.errors import KVFillError
 
 SIZES = st.sampled_from([1, 8, 16, 24, 32, 48, 64, 128, 256])
@@ -45,5 +45,5 @@ def test_the_error_lists_each_backends_sizes():
 @pytest.mark.parametrize(("listed", "warnings"), [(16, 0), (32, 1), (48, 1)])
 def test_the_tensors_decide_and_the_rule_cross_checks(listed, warnings, log):
     group = Group(0, "full", block_size=64, block_span=64, num_blocks=10)
-    assert resolve_split(group, {"layer": ((40, 2, 16, 8), 1)}, {"a": [listed]}) == 4
+    assert resolve_split(group, {"layer": Paging(40, 16, 64)}, {"a": [listed]}) == 4
     assert len(log) == warnings

@@ -98,7 +98,7 @@ def point_at(path):
             lambda folder: edit_manifest(folder, lambda m: m["ranks"].pop()),
             "rank 1 is missing, of 2",
         ),
-        (lambda folder: edit_manifest(folder, lambda m: m.update(version=2)), "version 2, newer"),
+        (lambda folder: edit_manifest(folder, lambda m: m.update(version=3)), "version 3, newer"),
         (lambda folder: edit_manifest(folder, lambda m: m["prompts"].pop()), "damaged or edited"),
         (lambda folder: edit_manifest(folder, lambda m: m.pop("ranks")), "malformed at .*ranks"),
         (point_at("../elsewhere"), "points outside its folder"),

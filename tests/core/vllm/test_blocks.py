@@ -9,7 +9,7 @@ from kvfill.core.fill.plan import GroupPlan
 from kvfill.core.vllm.scheduler import FillMetadata
 from kvfill.errors import KVFillError
 from tests.support import groups as kv
-from tests.support.rig import LAYOUTS, Rig, interface
+from tests.support.rig import LAYOUTS, Rig
 from tests.support.tokens import prompt_of
 
 
@@ -243,8 +243,8 @@ def test_decode_context_parallel_blocks_span_more_tokens():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda tensor: tensor[:-1], "255 pages of .* do not divide into 64 blocks"),
-        (lambda tensor: tensor[:, :, :8], "has 8 slots, not 16"),
+        (lambda tensor: tensor[:-1], "has 255 pages, too few for 64 blocks of 4"),
+        (lambda tensor: tensor[:, :, :12], "has pages of 12 slots, in blocks of 64"),
         (lambda tensor: tensor[:128].repeat(1, 1, 2, 1), "2 pages a block and .* 4 pages a block"),
         (lambda tensor: None, "no cache tensor for model.layers.00.attn"),
     ],
@@ -266,7 +266,3 @@ def test_the_start_up_table_says_what_will_be_written(log):
         ["1", "state", "2", "262144", "262144", "bfloat16", "random"],
         ["1", "state", "2", "262144", "262144", "float32", "random"],
     ]
-
-
-def test_there_are_six_layouts():
-    assert len(interface.KVCacheLayout) == len(LAYOUTS) == 6

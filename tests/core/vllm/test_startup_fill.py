@@ -1,11 +1,10 @@
 import pytest
-import torch
 
 from kvfill.core.vllm.compat import WORKERS_HEAR_OF_WAKING
 from tests.support import groups as kv
 from tests.support.rig import Rig
 
-EVERY_BLOCK = list(range(1, 64))
+EVERY_BLOCK = list(range(64))
 
 
 def test_the_cache_is_filled_once_before_serving():
@@ -20,9 +19,9 @@ def test_the_cache_is_filled_once_before_serving():
 @pytest.mark.parametrize("strategy", ["random", "tests.support.plugins:Patterned"])
 def test_it_works_with_any_synthetic_strategy(strategy):
     rig = Rig(extra={"startup_fill": True, "strategy": strategy})
-    pages = torch.cat([layer[1:] for layer in rig.layers()[:1]]).flatten(1).float()
+    pages = rig.layers()[0].flatten(1).float()
     assert pages.isfinite().all()
-    assert len(pages.unique(dim=0)) == 63
+    assert len(pages.unique(dim=0)) == 64
 
 
 def test_groups_that_the_engine_zeroes_are_still_filled_for_each_request():
@@ -32,6 +31,12 @@ def test_groups_that_the_engine_zeroes_are_still_filled_for_each_request():
     request = rig.add(48)
     rig.step()
     rig.assert_wrote({0: rig.table(request), 1: rig.table(request, 1)})
+
+
+def test_where_formats_overlay_the_null_block_gets_zeros_which_all_of_them_can_read():
+    rig = Rig([kv.attention(), kv.mamba()], {"startup_fill": True, "strategy": "random"})
+    for state in kv.states_of(rig.groups[1].specs[0], rig.layers(1)[0]):
+        assert (bool(state[0].any()), bool(state[1].any())) == (False, True)
 
 
 def test_the_fill_is_redone_after_sleep():

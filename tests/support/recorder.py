@@ -1,0 +1,26 @@
+"""Records on the rig, with a function in place of the forward pass."""
+
+from kvfill.core.recording.folder import RecordingFolder
+from kvfill.core.recording.page_file import prompt_id, token_bytes
+from tests.support.rig import Rig
+
+
+class Recorder:
+    def __init__(self, groups=None, **options):
+        offline = {"connector": "OfflineConnector", "module": "kvfill.core.vllm.offline"}
+        self.rig = Rig(groups, {"strategy": "prefill"}, **offline, **options)
+        self.rig.scheduler.connector.is_recording = True
+
+    def record(self, prompt, path, forward):
+        """`forward(request, start, stop)` writes each chunk's KV."""
+        rig = self.rig
+        with RecordingFolder(path) as folder:
+            identity, layers = rig.worker.describe_cache()
+            folder.begin({}, identity, [layers])
+            rig.worker.begin_prompt(folder.staging, prompt)
+            request = rig.add(prompt[:-1], max_tokens=1)
+            while (start := request.num_computed_tokens) < len(prompt) - 1:
+                output = rig.start_step()
+                forward(request, start, request.num_computed_tokens)
+                rig.finish_step(output)
+            folder.add(prompt_id(token_bytes(prompt)), len(prompt), [rig.worker.finish_prompt()])
