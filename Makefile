@@ -1,35 +1,66 @@
 PYTHON ?= python3
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o GPU)
+
+# Two engines. Without a GPU, the first is a CPU build and the second is interpreted.
 ENGINE := .envs/engine
-# The end of the supported range that the engine is not: its scheduler and allocator are tested too.
-VLLM ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),0.32.0,0.35.0)
+ENGINE_VLLM ?= 0.32.0
+LATEST := .envs/latest
+LATEST_VLLM ?= 0.35.0
+DEMO := $(if $(GPU),$(LATEST),$(ENGINE))
+# Any other version: its scheduler and allocator can be tested without its kernels.
+VLLM ?= 0.34.0
 SCHEDULER := .envs/vllm-$(VLLM)
-# Both environments build kvfill's metadata in this folder, so they take turns.
+
+# Every environment builds kvfill's metadata in this folder, so they take turns.
 INSTALL := PYTHONWARNINGS=ignore flock .envs/install.lock
 # An engine's threads wait for each other by spinning, so what runs beside it must give way.
 YIELD := nice -n 19
+# The writer and the recording format do not use vLLM, so one environment is enough for them.
+USES_VLLM := --ignore tests/engine --ignore tests/core/writer --ignore tests/core/recording
 
 # The environments are installed without bytecode, and cache what they come to use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-engine test-unit test-scheduler
+.PHONY: demo engine-latest gpu-check lint test test-engines test-engine test-engine-latest test-slow \
+	test-unit test-unit-latest test-scheduler
 
-demo: $(ENGINE)/has-kvfill
-	$(ENGINE)/bin/kvfill bench HuggingFaceTB/SmolLM2-135M-Instruct \
+demo: $(DEMO)/has-kvfill
+	$(DEMO)/bin/kvfill bench HuggingFaceTB/SmolLM2-135M-Instruct \
 		--context 512,2k --batch 1,4 --output-len 16 --repeats 2 \
 		--dtype float32 --enforce-eager --kv-cache-memory-bytes 1G
 
+engine-latest: $(LATEST)/has-kvfill
+
 test:
-	$(MAKE) --jobs 2 --output-sync=target test-engine test-scheduler lint test-unit
+	$(MAKE) --jobs 2 $(ENGINE)/has-tools $(LATEST)/has-kvfill
+	$(MAKE) --jobs 2 --output-sync=target test-engines lint test-unit test-unit-latest
+
+# One engine at a time.
+test-engines:
+	$(MAKE) test-engine
+	$(MAKE) test-engine-latest
 
 test-engine: $(ENGINE)/has-tools
 	$(ENGINE)/bin/pytest -q tests/engine
 
+test-engine-latest: $(LATEST)/has-kvfill
+	$(LATEST)/bin/pytest -q tests/engine -m "not slow"
+
+test-slow: $(LATEST)/has-kvfill
+	$(LATEST)/bin/pytest -q tests/engine -m slow
+
 test-unit: $(ENGINE)/has-tools
 	$(YIELD) $(ENGINE)/bin/pytest -q --ignore tests/engine tests examples
 
+test-unit-latest: $(LATEST)/has-kvfill
+	$(YIELD) $(LATEST)/bin/pytest -q $(USES_VLLM)
+
 test-scheduler: $(SCHEDULER)/has-kvfill
-	VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= $(YIELD) $(SCHEDULER)/bin/pytest -q \
-		--ignore tests/engine --ignore tests/core/writer --ignore tests/core/recording
+	VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= $(SCHEDULER)/bin/pytest -q $(USES_VLLM)
+
+# It builds no environment: $(PYTHON) needs only torch, Triton, numba and pytest.
+gpu-check:
+	@$(PYTHON) -m benchmarks.gpu_check
 
 # mypy reads the folders as they are laid out once installed.
 lint: $(ENGINE)/has-tools
@@ -37,24 +68,33 @@ lint: $(ENGINE)/has-tools
 	$(ENGINE)/bin/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed
 	cp -r package build/typed/kvfill && cp -r $(wildcard cli core measure plugins strategies) build/typed/kvfill
+	cp -r tests/support/interpreted/vllm_interpreted build/typed
 	cd build/typed && $(YIELD) $(CURDIR)/$(ENGINE)/bin/mypy \
 		--config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache \
-		kvfill $(CURDIR)/scripts $(CURDIR)/examples/*/*.py
+		kvfill vllm_interpreted $(CURDIR)/scripts $(CURDIR)/examples/*/*.py
 
-$(ENGINE)/has-vllm: scripts/make_env.py
-	$(PYTHON) scripts/make_env.py engine $(ENGINE)
+$(ENGINE)/has-vllm-$(ENGINE_VLLM): scripts/make_env.py
+	$(PYTHON) scripts/make_env.py $(if $(GPU),gpu,cpu) $(ENGINE_VLLM) $(ENGINE)
 	touch $@
 
-$(ENGINE)/has-kvfill: $(ENGINE)/has-vllm pyproject.toml
+$(ENGINE)/has-kvfill: $(ENGINE)/has-vllm-$(ENGINE_VLLM) pyproject.toml
 	$(INSTALL) $(ENGINE)/bin/pip install --quiet --editable .
 	touch $@
 
-$(ENGINE)/has-tools: $(ENGINE)/has-vllm pyproject.toml
+$(ENGINE)/has-tools: $(ENGINE)/has-vllm-$(ENGINE_VLLM) pyproject.toml
 	$(INSTALL) $(ENGINE)/bin/pip install --quiet --editable ".[dev]" --editable examples/outliers
 	touch $@
 
+$(LATEST)/has-vllm-$(LATEST_VLLM): scripts/make_env.py tests/support/interpreted/pyproject.toml
+	$(PYTHON) scripts/make_env.py $(if $(GPU),gpu,interpreted) $(LATEST_VLLM) $(LATEST)
+	touch $@
+
+$(LATEST)/has-kvfill: $(LATEST)/has-vllm-$(LATEST_VLLM) pyproject.toml
+	$(INSTALL) $(LATEST)/bin/pip install --quiet --editable ".[test]" --editable examples/outliers
+	touch $@
+
 $(SCHEDULER)/has-vllm: scripts/make_env.py
-	$(PYTHON) scripts/make_env.py scheduler $(SCHEDULER) $(VLLM)
+	$(PYTHON) scripts/make_env.py scheduler $(VLLM) $(SCHEDULER)
 	touch $@
 
 $(SCHEDULER)/has-kvfill: $(SCHEDULER)/has-vllm pyproject.toml

@@ -1,17 +1,18 @@
 import logging
-from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from kvfill.log import logger
+from tests.support.installed import INTERPRETED, LATEST
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
 
+pytest.register_assert_rewrite("tests.support.engines")
 pytest_plugins = ["pytester", "tests.support.fixtures"]
 
 MARKERS = [
@@ -27,9 +28,9 @@ def pytest_configure(config):
 
 def is_for_this_engine(item):
     markers = {marker.name for marker in item.iter_markers()}
-    if find_spec("vllm_interpreted"):
-        return "engine" not in markers or bool(markers & {"both_engines", "latest_only"})
-    return "latest_only" not in markers or torch.cuda.is_available()
+    if "latest_only" in markers:
+        return LATEST
+    return not INTERPRETED or "engine" not in markers or "both_engines" in markers
 
 
 def pytest_collection_modifyitems(config, items):
