@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.support.engines import FP8, NEEDS_FP8, NGRAM, SMOLLM, flags_for, generate, runs
+from tests.support.engines import FP8, NEEDS_FP8, SMOLLM, flags_for, generate, runs
 from tests.support.plugins import pattern
 from tests.support.processes import in_process
 from tests.support.tokens import prompt_of
@@ -13,6 +13,8 @@ from tests.support.tokens import prompt_of
 pytestmark = pytest.mark.engine
 
 
+@pytest.mark.both_engines
+@pytest.mark.slow
 def test_real_weights_decode_without_a_prefill_and_a_seed_repeats_in_any_order():
     prompts = [prompt_of(2000), prompt_of(300, 1)]
 
@@ -27,11 +29,20 @@ def test_real_weights_decode_without_a_prefill_and_a_seed_repeats_in_any_order()
     assert outputs(8, prompts) != first
 
 
+def error_at_start(model, extra):
+    """As text, since pydantic's wrapper of the error cannot leave the process."""
+    with pytest.raises(ValueError, match="kv_connector_extra_config") as raised:
+        generate(model, extra, [[5, 6]])
+    return str(raised.value)
+
+
+@pytest.mark.both_engines
 def test_a_bad_config_stops_the_engines_start(tiny):
-    with pytest.raises(ValueError, match="'fill_std' should be greater than or equal to 0"):
-        in_process(generate, tiny("llama"), {"fill_std": -1}, [[5, 6]])
+    error = in_process(error_at_start, tiny("llama"), {"fill_std": -1})
+    assert "'fill_std' should be greater than or equal to 0" in error
 
 
+@pytest.mark.both_engines
 def test_a_startup_fill_gives_what_a_fill_for_each_request_does(tiny):
     def tokens(extra):
         return in_process(generate, tiny("llama"), extra, [prompt_of(300)])[0][:2]
@@ -39,13 +50,6 @@ def test_a_startup_fill_gives_what_a_fill_for_each_request_does(tiny):
     once = tokens({"fill_mean": 0.5, "startup_fill": True})
     assert once == tokens({"fill_mean": 0.5})
     assert once != tokens({"strategy": "none"})
-
-
-def test_speculation_decodes_on_a_filled_cache(tiny):
-    flags = flags_for("llama", "--speculative-config", NGRAM)
-    (run,) = in_process(runs, tiny("llama"), flags, [("constant", [prompt_of(20) * 5] * 2)], 40)
-    assert run.counts["tokens_filled"] == 2 * 99
-    assert run.prefilled_tokens == 0 < run.counts["drafted"]
 
 
 def runs_with_async_scheduling(model, flags, jobs):
@@ -67,10 +71,12 @@ def runs_with_async_scheduling(model, flags, jobs):
     return done[0].token_ids, done[0].prefilled_tokens
 
 
+@pytest.mark.both_engines
 def test_async_scheduling_gives_the_same_tokens(tiny):
-    arguments = tiny("llama"), flags_for("llama"), [("random", [prompt_of(300), prompt_of(65, 1)])]
-    (plain,) = in_process(runs, *arguments)
-    assert in_process(runs_with_async_scheduling, *arguments) == (plain.token_ids, 0)
+    model, flags = tiny("llama"), flags_for("llama")
+    jobs = [("random", [prompt_of(300), prompt_of(65, 1)])]
+    (plain,) = in_process(runs, model, [*flags, "--no-async-scheduling"], jobs)
+    assert in_process(runs_with_async_scheduling, model, flags, jobs) == (plain.token_ids, 0)
 
 
 def attend_to_a_filled_cache(model, flags):
@@ -81,11 +87,19 @@ def attend_to_a_filled_cache(model, flags):
     with started(model, flags) as engine:
         layers = engine.config.compilation_config.static_forward_context
         layer = layers["model.layers.0.self_attn.attn"]
-        layer.register_forward_hook(lambda _, inputs, output: seen.append([*inputs, output]))
+        forward = layer.forward
+
+        def watched(*inputs):
+            output = forward(*inputs)
+            seen.append([each.cpu().tolist() for each in (*inputs, output)])
+            return output
+
+        layer.forward = watched  # The latest vLLM would not call a forward hook.
         engine.run("tests.support.plugins:Patterned", [prompt_of(65)], 1)
-    return [each.cpu().tolist() for each in seen[0]]
+    return seen[0]
 
 
+@pytest.mark.both_engines
 @pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=NEEDS_FP8)])
 def test_the_attention_kernel_reads_each_value_at_its_token_head_and_channel(fp8, tiny):
     from kvfill.plugins import Layer

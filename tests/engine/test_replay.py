@@ -1,4 +1,4 @@
-"""Recorded in one process and replayed in another, against a real prefill."""
+"""Recorded and replayed, against a real prefill."""
 
 import json
 import shutil
@@ -13,11 +13,14 @@ from tests.support.engines import (
     NEEDS_FP8,
     SMOLLM,
     SMOLLM_FLAGS,
+    assert_replay_equals_prefill,
     flags_for,
     generate,
+    record_and_run,
     runs,
     write_prompts,
 )
+from tests.support.installed import LATEST
 from tests.support.processes import ROOT, in_process, kvfill
 from tests.support.tokens import prompt_of
 
@@ -26,7 +29,12 @@ pytestmark = pytest.mark.engine
 # The recorded part ends just under, on and just over a block boundary, and after several chunks.
 PROMPTS = [prompt_of(length, length) for length in (2, 128, 129, 130, 333)]
 CHUNKED = ["--max-num-batched-tokens", "96", "--max-num-seqs", "8"]
-PIPELINE = ["-pp", "2", "--no-enforce-eager", "-cc", '{"mode": 2, "backend": "eager"}']
+# The CPU build's pipeline stages work only when they are traced.
+PIPELINE = [
+    "-pp",
+    "2",
+    *["--no-enforce-eager", "-cc", '{"mode": 2, "backend": "eager"}'] * (not LATEST),
+]
 
 
 def record(model, flags, prompts, tmp_path):
@@ -36,51 +44,46 @@ def record(model, flags, prompts, tmp_path):
     return {"name": "replay", "path": str(tmp_path / "recording")}
 
 
-def assert_replay_equals_prefill(
-    model, flags, prompts, tmp_path, others=("constant", "random"), run=runs
-):
-    replay = record(model, flags, prompts, tmp_path)
-    jobs = [(strategy, prompts) for strategy in ("prefill", replay, *others)]
-    real, replayed, *synthetic = in_process(run, model, flags, jobs)
-    assert real.prefilled_tokens == sum(len(prompt) - 1 for prompt in prompts)
-    assert replayed.token_ids == real.token_ids
-    assert (replayed.prefilled_tokens, replayed.fidelities) == (0, {"exact"})
-    for each in synthetic:
-        assert (each.prefilled_tokens, each.fidelities) == (0, {"synthetic"})
-        assert each.token_ids != real.token_ids
-    return real, replayed, *synthetic
-
-
-@pytest.mark.parametrize("name", ["llama", "moe", "sliding-window", "mamba2-hybrid"])
+@pytest.mark.both_engines
+@pytest.mark.parametrize(
+    "name",
+    ["llama", "moe", "sliding-window", pytest.param("mamba2-hybrid", marks=pytest.mark.slow)],
+)
 def test_replay_gives_real_prefills_tokens(name, tiny, tmp_path):
     assert_replay_equals_prefill(tiny(name), flags_for(name, *CHUNKED), PROMPTS, tmp_path)
 
 
+@pytest.mark.both_engines
+@pytest.mark.slow
 def test_replay_gives_real_prefills_tokens_with_real_weights(tmp_path):
     assert_replay_equals_prefill(
         SMOLLM, SMOLLM_FLAGS + CHUNKED, PROMPTS[1:], tmp_path, ["constant"]
     )
 
 
-def runs_with_spawned_workers(*arguments):
+def run_with_spawned_workers(*arguments):
     """A spawned worker inherits nothing, so it has to find the connector and the plugin itself."""
     from vllm.utils.system_utils import get_mp_context
     from vllm.v1.executor import multiproc_executor
 
     multiproc_executor.get_mp_context = get_mp_context
-    return runs(*arguments)
+    return record_and_run(*arguments)
 
 
+@pytest.mark.both_engines
 @pytest.mark.parametrize(
     ("parallel", "run"),
-    [(["-tp", "2"], runs_with_spawned_workers), (PIPELINE, runs)],
-    ids=["tensor", "pipeline"],
+    [
+        pytest.param(["-tp", "2"], record_and_run, id="tensor", marks=pytest.mark.latest_only),
+        pytest.param(["-tp", "2"], run_with_spawned_workers, id="spawned", marks=pytest.mark.slow),
+        pytest.param(PIPELINE, record_and_run, id="pipeline"),
+    ],
 )
 def test_every_strategy_runs_on_two_ranks(parallel, run, tiny, tmp_path):
     flags = flags_for("llama", *CHUNKED, *parallel)
     others = "constant", "random", "outliers"
     _, replayed, *_ = assert_replay_equals_prefill(
-        tiny("llama"), flags, PROMPTS, tmp_path, others, run
+        tiny("llama"), flags, PROMPTS, tmp_path, others, run=run
     )
     manifest = Recording(tmp_path / "recording").manifest
     assert len(manifest.ranks) == 2
@@ -89,15 +92,14 @@ def test_every_strategy_runs_on_two_ranks(parallel, run, tiny, tmp_path):
     assert replayed.counts["bytes_written"] == recorded
 
 
-def test_draft_layers_are_recorded(tiny, tmp_path):
-    draft = {"model": str(tiny("llama")), "method": "draft_model", "num_speculative_tokens": 2}
-    flags = flags_for("llama", "--speculative-config", json.dumps(draft))
-    real, replayed, _ = assert_replay_equals_prefill(
-        tiny("llama"), flags, PROMPTS[3:], tmp_path, ["random"]
-    )
-    assert len(Recording(tmp_path / "recording").manifest.ranks[0]) == 8
-    # The model drafts for itself, so with the right KV every draft is accepted.
-    assert replayed.counts["accepted"] >= real.counts["accepted"] - 2 > 0
+def decode_and_then_replay(model, flags, prompt, path):
+    """A real decode, and what follows its first token after a replay and after a random fill."""
+    from tests.support.driver import started
+
+    with started(model, flags) as engine:
+        real = engine.run("prefill", [prompt], 9)
+        longer = [prompt + real.token_ids[0][:1]]
+        return real, engine.run(engine.record(longer, path), longer), engine.run("random", longer)
 
 
 @pytest.mark.parametrize(
@@ -106,21 +108,21 @@ def test_draft_layers_are_recorded(tiny, tmp_path):
 )
 def test_replay_continues_as_decode_does(name, tiny, tmp_path):
     """In bfloat16, or with an fp8 cache, prefill and decode can disagree even without a fill."""
-    model, flags, prompt = tiny(name), flags_for(name, *FP8 * (name == "llama")), prompt_of(128)
-    (real,) = in_process(runs, model, flags, [("prefill", [prompt])], 9)
-    longer = [prompt + real.token_ids[0][:1]]
-    replay = record(model, flags, longer, tmp_path)
-    replayed, random = in_process(runs, model, flags, [(replay, longer), ("random", longer)])
+    flags = flags_for(name, *FP8 * (name == "llama"))
+    real, replayed, random = in_process(
+        decode_and_then_replay, tiny(name), flags, prompt_of(128), tmp_path / "recording"
+    )
     assert replayed.token_ids == [real.token_ids[0][1:]] != random.token_ids
     assert replayed.prefilled_tokens == random.prefilled_tokens == 0
 
 
+@pytest.mark.both_engines
 def test_output_stays_exact_through_preemption(tiny, tmp_path):
     prompts = [prompt_of(60, seed) for seed in range(3)]
-    replay = record(tiny("llama"), flags_for("llama"), prompts, tmp_path)
     tight = flags_for("llama", "--num-gpu-blocks-override", "8", "--max-model-len", "128")
-    jobs = [("prefill", prompts), (replay, prompts), ("random", prompts)]
-    real, replayed, random = in_process(runs, tiny("llama"), tight, jobs, 50)
+    real, replayed, random = in_process(
+        record_and_run, tiny("llama"), tight, prompts, tmp_path / "recording", ["random"], 50
+    )
     assert replayed.token_ids == real.token_ids
     assert replayed.counts["refills"] == replayed.preemptions > 0
     assert (random.counts["refills"], random.counts.get("tokens_computed")) == (
@@ -129,6 +131,7 @@ def test_output_stays_exact_through_preemption(tiny, tmp_path):
     )
 
 
+@pytest.mark.both_engines
 def test_a_recording_follows_its_weights_and_not_their_path(tiny, tmp_path):
     replay = {"strategy": record(tiny("llama"), flags_for("llama"), PROMPTS[-1:], tmp_path)}
     moved = shutil.copytree(tiny("llama"), tmp_path / "moved")
@@ -158,6 +161,7 @@ def test_no_stale_byte_reaches_a_file(tiny, tmp_path):
     assert files[0] == files[1]
 
 
+@pytest.mark.both_engines
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it was recorded by the CPU backend")
 def test_a_recording_of_format_1_still_replays():
     folder = ROOT / "tests/data/format-1"

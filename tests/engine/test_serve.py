@@ -101,6 +101,7 @@ def server(tiny, tmp_path_factory):
         yield server
 
 
+@pytest.mark.both_engines
 def test_it_answers_vllm_bench_serve(server):
     before = server.metrics()
     lengths = ["--random-input-len", "900", "--random-output-len", "4"]
@@ -111,6 +112,7 @@ def test_it_answers_vllm_bench_serve(server):
     assert log.count("OUTPUTS ARE NOT MEANINGFUL") == log.count("kvfill: KV groups") == 1
 
 
+@pytest.mark.both_engines
 def test_a_request_that_cannot_be_filled_says_so(server):
     answer = server.complete(prompt=[5] * 50, max_tokens=1, prompt_logprobs=1)
     assert answer["kv_transfer_params"]["kvfill"]["not_filled"] == "prompt_logprobs"
@@ -135,6 +137,19 @@ def soak(server, count, seed, hang_up_share):
         answers = list(pool.map(client, range(count)))
     hung_up = [each for each in answers if isinstance(each, int)]
     return [each for each in answers if isinstance(each, dict)], hung_up
+
+
+@pytest.mark.both_engines
+def test_the_metrics_add_up_the_receipts(server):
+    before = server.metrics()
+    receipts, _ = soak(server, 6, 2, hang_up_share=0)
+    counted = server.metrics() - before
+    assert {each["fidelity"] for each in receipts} == {"synthetic"}
+    assert counted["requests_filled:synthetic"] == counted["request_success"] == 6
+    assert counted["tokens_filled"] == sum(each["tokens_filled"] for each in receipts)
+    assert counted["tokens_filled"] == counted["prompt_tokens"] - 6
+    assert counted["bytes_written"] >= counted["tokens_filled"] * 4 * 2 * 64 * 4
+    assert counted["fill_seconds"] > 0
 
 
 def test_a_soak_ends_with_no_error_flat_memory_and_metrics_that_match_the_receipts(server):
@@ -163,6 +178,8 @@ def test_a_soak_ends_with_no_error_flat_memory_and_metrics_that_match_the_receip
     assert re.search(r"KV Transfer metrics: bytes_written=\d+, fill_seconds=", log)
 
 
+@pytest.mark.both_engines
+@pytest.mark.slow
 def test_one_prompt_file_serves_both_record_and_vllm_bench_serve(tiny, tmp_path):
     file = tmp_path / "prompts.jsonl"
     texts = [" ".join(f"w{word}" for word in range(first, first + 70)) for first in (10, 100, 200)]

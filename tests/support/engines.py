@@ -1,9 +1,12 @@
-"""What engine tests run inside `in_process`."""
+"""Flags for test engines, and what engine tests run on them."""
 
 import json
 
 import pytest
 import torch
+
+from tests.support.installed import INTERPRETED
+from tests.support.processes import in_process
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3})
@@ -14,8 +17,9 @@ SMOLLM_FLAGS = [
 ]
 FP8 = ["--kv-cache-dtype", "fp8"]
 NEEDS_FP8 = pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() != "AVX512" and not torch.cuda.is_available(),
-    reason="on a CPU, an fp8 cache needs AVX-512",
+    INTERPRETED
+    or (torch.backends.cpu.get_cpu_capability() != "AVX512" and not torch.cuda.is_available()),
+    reason="on a CPU, an fp8 cache needs the CPU build and AVX-512",
 )
 
 
@@ -36,6 +40,29 @@ def runs(model, flags, jobs, output_len=8):
 
     with started(model, flags) as engine:
         return [engine.run(strategy, prompts, output_len) for strategy, prompts in jobs]
+
+
+def record_and_run(model, flags, prompts, path, others, output_len):
+    """One engine records, and then runs a real prefill, the replay and each other strategy."""
+    from tests.support.driver import started
+
+    with started(model, flags) as engine:
+        strategies = "prefill", engine.record(prompts, path), *others
+        return [engine.run(strategy, prompts, output_len) for strategy in strategies]
+
+
+def assert_replay_equals_prefill(
+    model, flags, prompts, tmp_path, others=("constant", "random"), output_len=8, run=record_and_run
+):
+    done = in_process(run, model, flags, prompts, tmp_path / "recording", others, output_len)
+    real, replayed, *synthetic = done
+    assert real.prefilled_tokens == sum(len(prompt) - 1 for prompt in prompts)
+    assert replayed.token_ids == real.token_ids
+    assert (replayed.prefilled_tokens, replayed.fidelities) == (0, {"exact"})
+    for each in synthetic:
+        assert (each.prefilled_tokens, each.fidelities) == (0, {"synthetic"})
+        assert each.token_ids != real.token_ids
+    return done
 
 
 def generate(model, extra, prompts, **engine):
