@@ -3,11 +3,9 @@
 import random
 
 import torch
-from hypothesis import strategies
 
 from kvfill.core.writer import Buffers, Targets, Transfer, torch_path
 
-SEEDS = strategies.integers(0, 1 << 32)
 ROWS = 5
 REGION = 1 << 19
 
@@ -48,17 +46,17 @@ def written_by(kernel, seed, *devices):
     return memory.cpu()
 
 
-def assert_same_as_torch(kernel, seed):
+def assert_same_as_torch(kernel, seed, *devices):
     expected = written_by(torch_path.write, seed)
     assert expected.any()
-    assert torch.equal(written_by(kernel, seed), expected)
+    assert torch.equal(written_by(kernel, seed, *devices), expected)
 
 
-def assert_writes_past_4_gib(kernel):
-    # Never touched, so it takes address space and no memory.
-    memory = torch.empty(5 << 30, dtype=torch.uint8)
+def assert_writes_past_4_gib(kernel, device="cpu"):
+    # Never touched, so on the host it takes address space and no memory.
+    memory = torch.empty(5 << 30, dtype=torch.uint8, device=device)
     view = memory.as_strided((5, 1, 1, 64), (1 << 30, 64, 64, 1)).zero_()
-    buffers = Buffers([torch.ones(64, dtype=torch.uint8)])
+    buffers = Buffers([torch.ones(64, dtype=torch.uint8, device=device)])
     zero = torch.tensor([[0]])
     kernel([Transfer(Targets([view]), torch.tensor([4]), buffers, zero, zero)])
     assert view.flatten(1).sum(1).tolist() == [0, 0, 0, 0, 64]

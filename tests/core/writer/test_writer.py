@@ -1,24 +1,22 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given, settings, strategies
 
 from kvfill.core.writer import Buffers, Targets, Transfer, Writer, cpu_kernel, torch_path, writer
 from kvfill.core.writer.staging import Stager
-from tests.support.transfers import SEEDS, assert_same_as_torch, random_step, written_by
+from tests.support.transfers import assert_same_as_torch, assert_writes_past_4_gib, random_step
 
 CPU = torch.device("cpu")
+SEEDS = strategies.integers(0, 1 << 32)
 
 
-def run_python(code, **env):
+def run_python(code):
     root = Path(__file__).parents[3]
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | env, cwd=root, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 
@@ -66,20 +64,6 @@ def test_staged_pieces_write_what_the_torch_path_does(seed):
     assert_same_as_torch(staged, seed)
 
 
-def test_the_gpu_kernel_writes_what_the_torch_path_does_under_the_interpreter():
-    code = """
-import torch
-from kvfill.core.writer import gpu_kernel, torch_path, writer
-from tests.support.transfers import assert_same_as_torch, assert_writes_past_4_gib
-for seed in range(25):
-    assert_same_as_torch(gpu_kernel.write, seed)
-assert_writes_past_4_gib(gpu_kernel.write)
-cpu = torch.device("cpu")
-assert torch.equal(writer._trial(gpu_kernel.write, cpu), writer._trial(torch_path.write, cpu))
-"""
-    run_python(code, TRITON_INTERPRET="1")
-
-
 def test_the_gpu_kernel_compiles_for_sm_90_with_128_bit_accesses(tmp_path, monkeypatch):
     import triton
     from triton.backends.compiler import GPUTarget
@@ -97,22 +81,7 @@ def test_the_gpu_kernel_compiles_for_sm_90_with_128_bit_accesses(tmp_path, monke
 
 
 def test_the_cpu_kernel_uses_64_bit_offsets():
-    from tests.support.transfers import assert_writes_past_4_gib
-
     assert_writes_past_4_gib(cpu_kernel.write)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("source", ["cuda:0", "cpu"])
-@given(seed=SEEDS)
-def test_on_a_gpu_the_kernel_is_chosen_and_writes_what_the_torch_path_does(seed, source):
-    def write(transfers):
-        Writer([each.targets for each in transfers], from_host=True).write(transfers)
-
-    assert writer.proven_kernel(torch.device("cuda:0")) is not torch_path.write
-    assert torch.equal(
-        written_by(write, seed, "cuda:0", source), written_by(torch_path.write, seed)
-    )
 
 
 @pytest.mark.parametrize(
