@@ -1,15 +1,20 @@
 """Arguments that several commands share."""
 
 import math
-import os
 import re
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
 
 from kvfill.errors import KVFillError
+from kvfill.measure.config import EngineConfig
+from kvfill.measure.reports.saving import writable
 from kvfill.text import parse_json
 
+ConfigType = TypeVar("ConfigType", bound=EngineConfig)
 UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 
 
@@ -47,23 +52,30 @@ def strategy_choice(text: str) -> object:
 
 
 def output_file(text: str) -> Path:
-    """A path that can be written, which is found out before the engine starts."""
-    path = Path(text).expanduser()
-    existed = os.path.lexists(path)
     try:
-        path.open("a").close()
-    except OSError as error:
-        raise ArgumentTypeError(f"cannot write {path}: {error.strerror}") from None
-    if not existed:
-        path.unlink()
-    return path
+        return writable(text)
+    except KVFillError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def config_from(args: Namespace, kind: type[ConfigType]) -> ConfigType:
+    """Each argument's `dest` is its field's name. One that was not given keeps its default."""
+    given = {name: getattr(args, name) for name in kind.model_fields}
+    try:
+        return kind(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:  # What the parser lets by, such as very deep JSON.
+        first = error.errors()[-1]
+        raise KVFillError(f"{first['loc'][0]}: {first['msg']}") from None
 
 
 def add_engine_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
     parser.add_argument("--verbose", action="store_true", help="show vLLM's own log")
     parser.set_defaults(engine_flags=[])
-    parser.epilog = "Any other flag, given after MODEL, goes to vLLM as in `vllm serve`."
+    parser.epilog = (
+        "Any other flag, given after MODEL, goes to vLLM. A whole `vllm serve` command line, or "
+        "`--config FILE`, can stand in place of MODEL."
+    )
 
 
 def add_prompt_arguments(parser: ArgumentParser, count: int | None) -> None:
@@ -100,5 +112,9 @@ def add_timing_arguments(parser: ArgumentParser, least_repeats: int, repeats: in
         metavar="N",
         help=f"runs of each measurement (default: {repeats})",
     )
-    parser.add_argument("--json", type=output_file, metavar="FILE", help="write the results")
-    parser.add_argument("--html", type=output_file, metavar="FILE", help="write a report")
+    parser.add_argument(
+        "--json", dest="json_path", type=output_file, metavar="FILE", help="write the results"
+    )
+    parser.add_argument(
+        "--html", dest="html_path", type=output_file, metavar="FILE", help="write a report"
+    )

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -9,9 +10,11 @@ from typing import NoReturn
 from kvfill import __version__
 from kvfill.cli.commands import bench, check, compare, inspect, record, strategies
 from kvfill.errors import KVFillError
+from kvfill.measure.signals import Terminated, raising_on_termination
 from kvfill.text import one_line
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+ENGINE_COMMANDS = ("bench", "compare", "record")
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,17 +43,40 @@ def build_parser() -> Parser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def with_model_first(words: Sequence[str]) -> list[str]:
+    """Lets a server's own command line follow a command that starts an engine."""
+    command, rest = list(words[:1]), list(words[1:])
+    if command and command[0] in ENGINE_COMMANDS:
+        if rest[:2] == ["vllm", "serve"]:
+            rest = rest[2:]
+        if rest and rest[0].partition("=")[0] in ("--model", "--config"):
+            rest.insert(0, "")  # No MODEL: these flags name it.
+    return command + rest
+
+
+def _prepare_streams() -> None:
+    # A closed descriptor would be taken by the next file that is opened, and get all the output.
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w"))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _prepare_streams()
     parser = build_parser()
-    args, unknown = parser.parse_known_args(argv)
+    args, unknown = parser.parse_known_args(
+        with_model_first(sys.argv[1:] if argv is None else argv)
+    )
     if "engine_flags" in args:
         args.engine_flags = unknown
     elif unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
-        args.run(args)
+        with raising_on_termination():
+            args.run(args)
     except (KVFillError, OSError) as error:
         if getattr(args, "verbose", False):
             raise
@@ -59,4 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("kvfill: interrupted", file=sys.stderr)
         return INTERRUPTED
+    except Terminated as stop:
+        print(f"kvfill: stopped by {stop.signal.name}", file=sys.stderr)
+        return 128 + stop.signal  # as a shell reports it
     return 0

@@ -1,106 +1,146 @@
-"""The measurements behind `kvfill compare`."""
+"""Runs one batch with a real prefill and with each strategy, in turns."""
 
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
 
-from kvfill.cli.console import Screen
-from kvfill.core.vllm.offline import OfflineConnector
 from kvfill.errors import KVFillError
-from kvfill.measure.backends import probes
-from kvfill.measure.backends.in_process import Engine
-from kvfill.measure.timing import Run, head_start, run_batch
-from kvfill.measure.verdict import Change, Outcome
+from kvfill.measure import caveats
+from kvfill.measure.backend import Backend, Run
+from kvfill.measure.backends.in_process import InProcessEngine
+from kvfill.measure.backends.probes import Probed, run_probed
+from kvfill.measure.config import CompareConfig, StrategyChoice
+from kvfill.measure.intervals import paired_change
+from kvfill.measure.progress import OnProgress, Progress
+from kvfill.measure.results import CompareProvenance, CompareResult, Outcome
+from kvfill.measure.sweep import largest_passing
+from kvfill.measure.timing import Timing, first_token_ms, pooled, time_run
+from kvfill.measure.verdict import cheapest_within, is_within
+from kvfill.measure.workload import Workload
 from kvfill.plugins.discovery import PREFILL
 
 
-class Probed(NamedTuple):
-    run: Run
-    non_finite_logits: int | None
-    distinct_experts: float | None
+def require_room(backend: Backend, prompts: Sequence[list[int]], output_len: int) -> None:
+    workload = Workload(backend.info, output_len, may_prefill=True)
+
+    def limit_at(count: int) -> str | None:
+        return backend.exceeded_limit(workload.shape(Counter(map(len, prompts[:count]))))
+
+    if limit := limit_at(len(prompts)):
+        largest = largest_passing(lambda count: not limit_at(count), len(prompts))
+        advice = f"--count {largest} would fit" if largest else "--context cuts prompts"
+        raise KVFillError(f"{len(prompts)} prompts decoding together exceed {limit}; {advice}")
 
 
-def require_room(engine: Engine, prompts: Sequence[list[int]], output_len: int) -> None:
-    shares = [engine.largest_batch(len(prompt) + output_len - 1) for prompt in prompts]
-    largest, limit = min(shares)
-    if not largest or sum(1 / fit for fit, _ in shares) > 1 + 1e-9:
-        raise KVFillError(
-            f"{len(prompts)} prompts decoding together exceed {limit}; --count {largest} would fit"
-        )
+class Comparison:
+    def __init__(
+        self,
+        engine: InProcessEngine,
+        choices: Mapping[str, StrategyChoice],
+        prompts: Sequence[list[int]],
+        config: CompareConfig,
+        provenance: CompareProvenance,
+    ) -> None:
+        self._engine = engine
+        self._choices = {PREFILL: PREFILL, **choices}
+        self._filled = list(choices)
+        self._prompts = prompts
+        self._config = config
+        self._provenance = provenance
+        self._speculative = engine.info.num_speculative_tokens > 0
+        self._probed: dict[str, Probed] = {}
+        self._runs: dict[str, list[Run]] = {name: [] for name in self._choices}
+        self._timings: dict[str, list[Timing]] = {name: [] for name in self._choices}
 
-
-def compare(
-    engine: Engine,
-    choices: Mapping[str, object],
-    prompts: Sequence[list[int]],
-    output_len: int,
-    repeats: int,
-    screen: Screen,
-) -> dict[str, Outcome]:
-    """Real prefill's outcome, and then each strategy's."""
-    choices = {PREFILL: PREFILL, **choices}
-    names = list(choices)
-    probed: dict[str, Probed] = {}
-    timed: dict[str, list[Run]] = {name: [] for name in names}
-    # The same for all, so that every run times the same stretch of output where it can.
-    timed_len = output_len + head_start(engine, prompts)
-
-    with screen.progress("Comparing", len(names) * (repeats + 1)) as bar:
+    def run(self, on_progress: OnProgress) -> CompareResult:
+        """An untimed round collects the outputs. Timed rounds follow."""
+        names, repeats = list(self._choices), self._config.repeats
+        done, total = 0, len(names) * (repeats + 1)
         for repeat in range(repeats + 1):
             # Each round starts with another strategy, so that no place in the order is favoured.
             first = repeat % len(names)
             for name in names[first:] + names[:first]:
-                bar.show(f"{name}, {f'run {repeat}/{repeats}' if repeat else 'outputs'}")
-                engine.use(choices[name])
-                engine.on_connectors(OfflineConnector.wipe_cache)  # No run may see another's cache.
-                if not repeat:
-                    probed[name] = _probe(engine, prompts, output_len)
-                elif (run := run_batch(engine, prompts, timed_len)).step_ms:
-                    timed[name].append(run)
+                task = f"run {repeat}/{repeats}" if repeat else "outputs"
+                on_progress(Progress(f"{name}, {task}", done, total))
+                self._engine.set_strategy(self._choices[name])
+                self._engine.wipe_cache()  # No run may see another's.
+                if repeat:
+                    self._time(name)
                 else:
-                    raise KVFillError(
-                        f"with {name}, the prompts never decoded together: raise --output-len or "
-                        "lower --count"
-                    )
-                bar.advance()
-        bar.show("Compared")
-    return {name: _outcome(name, probed, timed) for name in names}
+                    output_len = self._config.output_len
+                    self._probed[name] = run_probed(self._engine, self._prompts, output_len)
+                done += 1
+            if 2 <= repeat < repeats:  # An interval needs two rounds.
+                on_progress(Progress(f"Round {repeat}", done, total, self._result(repeat)))
+        result = self._result(repeats)
+        on_progress(Progress("Compared", done, total, result))
+        return result
 
+    def _time(self, name: str) -> None:
+        # The same length for all, so that every run times the same stretch of output where it can.
+        workload = Workload(self._engine.info, self._config.output_len, may_prefill=True)
+        shape = workload.shape(Counter(map(len, self._prompts)))
+        run = self._engine.run(self._prompts, shape.output_len)
+        if (timing := time_run(run)) is None:
+            raise KVFillError(
+                f"with {name}, the prompts never decoded together: raise --output-len or "
+                "lower --count"
+            )
+        self._runs[name].append(run)
+        self._timings[name].append(timing)
 
-def _probe(engine: Engine, prompts: Sequence[list[int]], output_len: int) -> Probed:
-    engine.on_workers(probes.attach)
-    run = run_batch(engine, prompts, output_len, partial(engine.on_workers, probes.count_experts))
-    seen = engine.on_workers(probes.detach)
-    rows = [non_finite for non_finite, _ in seen if non_finite is not None]
-    experts = [count for _, counts in seen for count in counts]
-    return Probed(run, max(rows, default=None), statistics.fmean(experts) if experts else None)
+    def _result(self, rounds: int) -> CompareResult:
+        tolerance = self._config.tolerance / 100
+        real = self._outcome(PREFILL)
+        filled = {name: self._judged(name, real, tolerance) for name in self._filled}
+        found = caveats.of_comparison(real, filled, self._provenance, self._engine.info.is_moe)
+        return CompareResult(
+            warnings=[*self._engine.warnings(), *found],
+            complete=rounds == self._config.repeats,
+            runs={PREFILL: real, **filled},
+            recommended=cheapest_within(filled, real, tolerance),
+            tolerance=tolerance,
+            provenance=self._provenance.model_copy(update={"repeats": rounds}),
+        )
 
+    def _judged(self, name: str, real: Outcome, tolerance: float) -> Outcome:
+        outcome = self._outcome(name)
+        changes = {
+            "tpot_change": paired_change(real.repeat_tpot_ms, outcome.repeat_tpot_ms),
+            "step_change": paired_change(self._steps_ms(PREFILL), self._steps_ms(name)),
+        }
+        outcome = outcome.model_copy(update=changes)
+        return outcome.model_copy(update={"within_tolerance": is_within(outcome, real, tolerance)})
 
-def _outcome(name: str, probed: Mapping[str, Probed], timed: Mapping[str, list[Run]]) -> Outcome:
-    runs, outputs = timed[name], probed[name].run
+    def _steps_ms(self, name: str) -> list[float]:
+        return [timing.step_ms_median for timing in self._timings[name]]
 
-    def change(measure: str) -> Change | None:
-        real, filled = ([getattr(run, measure) for run in timed[each]] for each in (PREFILL, name))
-        return None if name == PREFILL else Change.between(real, filled)
-
-    same = [
-        ours == theirs
-        for pair in zip(outputs.token_ids, probed[PREFILL].run.token_ids, strict=True)
-        for ours, theirs in zip(*pair, strict=True)
-    ]
-    return Outcome(
-        ttft_ms=statistics.median(statistics.fmean(run.first_token_ms) for run in runs),
-        tpot_ms=statistics.median(run.tpot_ms for run in runs),
-        step_ms=statistics.median(run.median_step_ms for run in runs),
-        tpot_change=change("tpot_ms"),
-        step_change=change("median_step_ms"),
-        token_agreement=statistics.fmean(same),
-        accepted_tokens=int(outputs.counts.get("accepted", 0)) if outputs.speculative else None,
-        drafted_tokens=int(outputs.counts.get("drafted", 0)) if outputs.speculative else None,
-        distinct_experts=probed[name].distinct_experts,
-        non_finite_logits=probed[name].non_finite_logits,
-        prefilled_tokens=outputs.prefilled_tokens,
-        preemptions=max(run.preemptions for run in (outputs, *runs)),
-        fidelity="+".join(sorted(outputs.fidelities)) or None,
-    )
+    def _outcome(self, name: str) -> Outcome:
+        runs, timings, probed = self._runs[name], self._timings[name], self._probed[name]
+        outputs, speculative = probed.run, self._speculative
+        tpots = [timing.tpot_ms(speculative) for timing in timings]
+        same = [
+            ours == theirs
+            for pair in zip(outputs.token_ids, self._probed[PREFILL].run.token_ids, strict=True)
+            for ours, theirs in zip(*pair, strict=True)
+        ]
+        return Outcome(
+            ttft_ms=statistics.median(float(first_token_ms(run.events).mean()) for run in runs),
+            tpot_ms=statistics.median(tpots),
+            step_ms=statistics.median(self._steps_ms(name)),
+            tpot_change=None,
+            step_change=None,
+            token_agreement=statistics.fmean(same),
+            accepted_tokens=sum(step.accepted for step in outputs.drafts) if speculative else None,
+            drafted_tokens=sum(step.drafted for step in outputs.drafts) if speculative else None,
+            distinct_experts=probed.distinct_experts,
+            non_finite_logits=probed.non_finite_logits,
+            prefilled_tokens=outputs.prefilled_tokens,
+            preemptions=max(run.preemptions for run in (outputs, *runs)),
+            fidelity="+".join(sorted(outputs.fidelities)) or None,
+            tpot_ms_median=statistics.median(timing.tpot_ms_median for timing in timings),
+            tpot_ms_mean=statistics.median(timing.tpot_ms_mean for timing in timings),
+            repeat_tpot_ms=tpots,
+            device_step_ms=pooled(timings).device_step_ms,
+            acceptance_length=pooled(timings).acceptance_length if speculative else None,
+        )

@@ -1,136 +1,162 @@
-"""The measurements behind `kvfill bench`."""
+"""Measures points, and searches for the largest batch under a target."""
 
 import statistics
-from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from kvfill.core.recording.reader import Recording
-from kvfill.measure.backends.in_process import Engine
-from kvfill.measure.timing import Run, head_start, run_batch, tpot_ms
+from kvfill.measure import caveats
+from kvfill.measure.backend import Backend, Run
+from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
+from kvfill.measure.intervals import relative_margin
+from kvfill.measure.progress import OnProgress, Progress
+from kvfill.measure.results import BenchProvenance, BenchResult, MaxBatch, Point, Skipped
+from kvfill.measure.timing import Timing, first_token_ms, pooled, time_run
+from kvfill.measure.workload import Workload
+
+# No engine takes more requests than this.
+MAX_BATCH = 1 << 30
 
 
-@dataclass(frozen=True)
-class Point:
-    context: int
-    batch: int
-    tpot_ms: float
-    tokens_per_s: float
-    tokens_per_s_per_user: float
-    step_ms_median: float
-    step_ms_p90: float
-    step_ms_p99: float
-    spread: float | None
-    timed_steps: int
-    admission_ms: float
-    fill_ms: float
-    prefilled_tokens: int
-    preemptions: int
-    fidelity: str | None
+class Room(NamedTuple):
+    """How many requests of one length can decode together, and what stops one more."""
 
-
-@dataclass(frozen=True)
-class Skipped:
-    context: int
-    batch: int
-    reason: str
     largest_batch: int
+    limit: str
 
 
-@dataclass(frozen=True)
-class MaxBatch:
-    context: int
-    batch: int
-    tpot_ms: float | None
-    limited_by: str
-
-
-@dataclass
-class Results:
-    points: list[Point] = field(default_factory=list)
-    skipped: list[Skipped] = field(default_factory=list)
-    max_batch: list[MaxBatch] = field(default_factory=list)
-
-
-@dataclass
 class Sweep:
-    engine: Engine
-    results: Results
-    output_len: int
-    repeats: int
-    recording: Recording | None
-    real_prefill: bool
-    announce: Callable[[str], None]
+    def __init__(
+        self,
+        backend: Backend,
+        workload: Workload,
+        config: BenchConfig,
+        provenance: BenchProvenance,
+        on_progress: OnProgress,
+    ) -> None:
+        self._backend = backend
+        self._workload = workload
+        self._config = config
+        self._provenance = provenance
+        self._on_progress = on_progress
+        self._speculative = backend.info.num_speculative_tokens > 0
+        self._noise_limit = (config.precision or caveats.NOISY_PERCENT) / 100
+        # Each context to measure, and the one that was asked for.
+        self._contexts = {self._with_room_for_output(asked): asked for asked in config.contexts}
+        self._batches = list(dict.fromkeys(config.batches))
+        self._points: dict[tuple[int, int], Point] = {}
+        self._skipped: dict[tuple[int, int], Skipped] = {}
+        self._max_batch: list[MaxBatch] = []
+        self._done = 0
+        self._total = len(self._contexts) * (len(self._batches) + bool(config.max_tpot_ms))
 
-    def warm_up(self) -> None:
-        """So that the first point's admission does not pay for the engine's first use."""
-        run_batch(self.engine, self._prompts(2, 1, 0), 2)
+    def run(self) -> BenchResult:
+        self._announce("Warming up")
+        # So that the first point's admission does not pay for the engine's first use.
+        self._backend.run(self._workload.prompts(2, 1, 0), 2)
+        for context in self._contexts:
+            for batch in self._batches:
+                self._measure(context, batch)
+                self._done += 1
+        if target := self._config.max_tpot_ms:
+            for context in self._contexts:
+                self._max_batch.append(self._find_max_batch(context, target))
+                self._done += 1
+                self._announce(f"context {context}, searched", self._result(complete=False))
+        result = self._result(complete=True)
+        self._announce("Measured", result)
+        return result
 
-    def measure(self, context: int, batch: int) -> Point | None:
-        """The point, or None if it had to be skipped. Either way it joins the results."""
-        for point in self.results.points:
-            if (point.context, point.batch) == (context, batch):
-                return point
-        largest, limit = self._largest_batch(context)
-        if batch > largest:
-            self.results.skipped.append(Skipped(context, batch, f"it exceeds {limit}", largest))
-            return None
-        runs = []
-        for repeat in range(self.repeats):
-            self.announce(f"context {context}, batch {batch}, run {repeat + 1}/{self.repeats}")
-            prompts = self._prompts(context, batch, repeat)
-            extra = head_start(self.engine, prompts) if self.real_prefill else 0
-            runs.append(run_batch(self.engine, prompts, self.output_len + extra))
-            if not runs[-1].step_ms:
-                why = "a request was preempted" if runs[-1].preemptions else "raise --output-len"
-                reason = f"the whole batch never decoded together ({why})"
-                self.results.skipped.append(Skipped(context, batch, reason, batch - 1))
-                return None
-        self.results.points.append(self._summarise(context, batch, runs))
-        return self.results.points[-1]
+    def _with_room_for_output(self, context: int) -> int:
+        max_model_len = self._backend.info.max_model_len
+        longest = max_model_len - self._config.output_len
+        return longest if 2 <= longest < context <= max_model_len else context
 
-    def find_max_batch(self, context: int, max_tpot_ms: float) -> None:
-        largest, limit = self._largest_batch(context)
-        under: dict[int, float] = {}
-
-        def passes(batch: int) -> bool:
-            nonlocal limit
-            point = self.measure(context, batch)
-            if point is None or point.preemptions:
-                limit = "the KV cache" if point else self.results.skipped[-1].reason
-            elif point.tpot_ms > max_tpot_ms:
-                limit = "--max-tpot-ms"
+    def _measure(self, context: int, batch: int) -> Point | None:
+        """The point, or None if it had to be skipped. Either way it joins the result."""
+        key = context, batch
+        if key not in self._points and key not in self._skipped:
+            outcome = self._try_point(context, batch)
+            if isinstance(outcome, Point):
+                self._points[key] = outcome
             else:
-                under[batch] = point.tpot_ms
-            return batch in under
+                self._skipped[key] = outcome
+            self._announce(f"context {context}, batch {batch}", self._result(complete=False))
+        return self._points.get(key)
 
-        best = largest_passing(passes, largest)
-        self.results.max_batch.append(MaxBatch(context, best, under.get(best), limit))
+    def _try_point(self, context: int, batch: int) -> Point | Skipped:
+        room = self._room(context)
 
-    def _largest_batch(self, context: int) -> tuple[int, str]:
-        length = context + self.output_len
-        if length > self.engine.max_length:
-            return 0, (
-                f"the engine's maximum length of {self.engine.max_length} tokens, with its "
-                f"{self.output_len} of output"
-            )
-        return self.engine.largest_batch(length - 1)  # The last token is never read back.
+        def skipped(reason: str) -> Skipped:
+            largest = room.largest_batch
+            return Skipped(context=context, batch=batch, reason=reason, largest_batch=largest)
 
-    def _prompts(self, context: int, batch: int, repeat: int) -> list[list[int]]:
-        prompts = recorded_prompts(self.recording, context, batch) if self.recording else []
-        model = self.engine.config.model_config
-        seed = (model.seed or 0) % (1 << 64), context, batch, repeat
-        return prompts + random_prompts(model.get_vocab_size(), context, batch - len(prompts), seed)
+        if batch > room.largest_batch:
+            return skipped(f"it exceeds {room.limit}")
+        output_len = self._workload.shape({context: batch}).output_len
+        runs: list[Run] = []
+        timings: list[Timing] = []
+        while self._needs_another_repeat(timings):
+            self._announce(f"context {context}, batch {batch}, run {len(runs) + 1}")
+            run = self._backend.run(self._workload.prompts(context, batch, len(runs)), output_len)
+            if (timing := time_run(run)) is None:
+                why = "a request was preempted" if run.preemptions else "raise --output-len"
+                return skipped(f"the whole batch never decoded together ({why})")
+            runs.append(run)
+            timings.append(timing)
+        return self._summarise(context, batch, runs, timings)
 
-    def _summarise(self, context: int, batch: int, runs: Sequence[Run]) -> Point:
-        steps = [step for run in runs for step in run.step_ms]
-        median, p90, p99 = map(float, np.percentile(steps, [50, 90, 99]))
-        tpot = tpot_ms(runs)
-        medians = [run.median_step_ms for run in runs]
-        workers = self.engine.config.parallel_config.world_size
-        fill_seconds = statistics.median(run.counts.get("fill_seconds", 0) for run in runs)
+    def _needs_another_repeat(self, timings: Sequence[Timing]) -> bool:
+        if len(timings) < self._config.repeats:
+            return True
+        if self._config.precision is None or len(timings) >= MAX_PRECISE_REPEATS:
+            return False
+        return len(timings) < MIN_PRECISE_REPEATS or self._margin(timings) > self._noise_limit
+
+    def _margin(self, timings: Sequence[Timing]) -> float:
+        tpots = [timing.tpot_ms(self._speculative) for timing in timings]
+        return relative_margin(pooled(timings).tpot_ms(self._speculative), tpots)
+
+    def _find_max_batch(self, context: int, max_tpot_ms: float) -> MaxBatch:
+        room = self._room(context)
+
+        def failure(batch: int) -> str | None:
+            point = self._measure(context, batch)
+            if point is None:
+                return self._skipped[context, batch].reason
+            if point.preemptions:
+                return "the KV cache"
+            return "--max-tpot-ms" if point.tpot_ms > max_tpot_ms else None
+
+        best = largest_passing(lambda batch: not failure(batch), room.largest_batch)
+        # The search has tried one more than its answer, unless that does not fit.
+        limit = failure(best + 1) if best < room.largest_batch else None
+        tpot = self._points[context, best].tpot_ms if best else None
+        return MaxBatch(context=context, batch=best, tpot_ms=tpot, limited_by=limit or room.limit)
+
+    def _room(self, context: int) -> Room:
+        info, output_len = self._backend.info, self._config.output_len
+        if context + output_len > info.max_model_len:
+            length = f"the maximum length of {info.max_model_len} tokens"
+            return Room(0, f"{length}, which is set by {info.max_model_len_source}")
+
+        def limit_at(batch: int) -> str | None:
+            return self._backend.exceeded_limit(self._workload.shape({context: batch}))
+
+        largest = largest_passing(lambda batch: not limit_at(batch), MAX_BATCH)
+        return Room(largest, limit_at(largest + 1) or f"{MAX_BATCH} requests")
+
+    def _summarise(
+        self, context: int, batch: int, runs: Sequence[Run], timings: Sequence[Timing]
+    ) -> Point:
+        timing = pooled(timings)
+        tpot = timing.tpot_ms(self._speculative)
+        tpots = [repeat.tpot_ms(self._speculative) for repeat in timings]
+        medians = [repeat.step_ms_median for repeat in timings]
+        margin = self._margin(timings) if len(timings) > 1 else None
+        median, p90, p99 = map(float, np.percentile(timing.step_ms, [50, 90, 99]))
+        asked = self._contexts[context]
         return Point(
             context=context,
             batch=batch,
@@ -140,14 +166,39 @@ class Sweep:
             step_ms_median=median,
             step_ms_p90=p90,
             step_ms_p99=p99,
-            spread=(max(medians) - min(medians)) / median if len(runs) > 1 else None,
-            timed_steps=len(steps),
-            admission_ms=statistics.median(max(run.first_token_ms) for run in runs),
-            fill_ms=fill_seconds * 1000 / workers,
+            spread=None if margin is None else (max(medians) - min(medians)) / median,
+            timed_steps=len(timing.step_ms),
+            admission_ms=statistics.median(float(first_token_ms(run.events).max()) for run in runs),
+            fill_ms=statistics.median(run.fill_ms for run in runs),
             prefilled_tokens=max(run.prefilled_tokens for run in runs),
             preemptions=max(run.preemptions for run in runs),
             fidelity="+".join(sorted(set().union(*(run.fidelities for run in runs)))) or None,
+            requested_context=None if asked == context else asked,
+            tpot_ms_median=timing.tpot_ms_median,
+            tpot_ms_mean=timing.tpot_ms_mean,
+            tpot_ms_low=None if margin is None else tpot / (1 + margin),
+            tpot_ms_high=None if margin is None else tpot * (1 + margin),
+            repeat_tpot_ms=tpots,
+            noisy=None if margin is None else margin > self._noise_limit,
+            device_step_ms=timing.device_step_ms,
+            acceptance_length=timing.acceptance_length if self._speculative else None,
+            accepted_tokens=timing.accepted_tokens if self._speculative else None,
+            drafted_tokens=timing.drafted_tokens if self._speculative else None,
         )
+
+    def _result(self, complete: bool) -> BenchResult:
+        result = BenchResult(
+            complete=complete,
+            points=[self._points[key] for key in sorted(self._points)],
+            skipped=list(self._skipped.values()),
+            max_batch=self._max_batch,
+            provenance=self._provenance,
+        )
+        warnings = [*self._backend.warnings(), *caveats.of_sweep(result)]
+        return result.model_copy(update={"warnings": warnings})
+
+    def _announce(self, message: str, result: BenchResult | None = None) -> None:
+        self._on_progress(Progress(message, self._done, self._total, result))
 
 
 def largest_passing(passes: Callable[[int], bool], most: int) -> int:
@@ -157,23 +208,3 @@ def largest_passing(passes: Callable[[int], bool], most: int) -> int:
         trial = min(max(1, 2 * good), most) if bad > most else (good + bad) // 2
         good, bad = (trial, bad) if passes(trial) else (good, trial)
     return good
-
-
-def random_prompts(vocab: int, context: int, count: int, seed: Sequence[int]) -> list[list[int]]:
-    generator = np.random.default_rng(seed)
-    tokens = generator.integers(vocab, size=(count, context), dtype=np.int32)
-    # Equal last tokens would send the first step of every request to the same experts.
-    tokens[:, -1] = generator.choice(vocab, count, replace=count > vocab)
-    return list(tokens.tolist())
-
-
-def recorded_prompts(recording: Recording, context: int, most: int) -> list[list[int]]:
-    """Distinct recorded prompts that replay exactly when they are cut to this length."""
-    cuttable = not recording.manifest.has_state
-    found: dict[bytes, None] = {}
-    for prompt in recording.manifest.prompts:
-        if len(found) < most and (
-            prompt.tokens >= context if cuttable else prompt.tokens == context
-        ):
-            found[recording.tokens(prompt)[: context * 4]] = None
-    return [array("i", tokens).tolist() for tokens in found]

@@ -1,94 +1,103 @@
-"""Runs one batch, and times the steps in which all of it is decoding."""
+"""From token events to the steps in which a whole batch was decoding. Nothing here has a clock."""
 
-import itertools
+import math
 import statistics
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from kvfill.measure.backends.in_process import Engine
+import numpy as np
+from numpy.typing import NDArray
+
+from kvfill.measure.backend import Run, TokenEvents
 
 WARM_UP_STEPS = 4
 
 
-@dataclass
-class Run:
-    token_ids: list[list[int]]
-    speculative: bool
-    first_token_ms: list[float] = field(default_factory=list)
-    step_ms: list[float] = field(default_factory=list)
-    tokens_per_step: float = 1.0  # for each request; above 1 with speculation
-    prefilled_tokens: int = 0
-    preemptions: int = 0
-    fidelities: set[str] = field(default_factory=set)
-    counts: dict[str, float] = field(default_factory=dict)
+@dataclass(frozen=True)
+class Timing:
+    """The timed steps of one run, or of several."""
+
+    step_ms: NDArray[np.float64]
+    tokens_per_request: NDArray[np.float64]  # in each step; above 1 with speculation
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    device_steps_ms: tuple[float, ...] = ()
 
     @property
-    def median_step_ms(self) -> float:
-        return statistics.median(self.step_ms)
+    def step_ms_median(self) -> float:
+        return float(np.median(self.step_ms))
 
     @property
-    def tpot_ms(self) -> float:
-        return tpot_ms([self])
+    def tpot_ms_median(self) -> float:
+        return float(np.median(self.step_ms / self.tokens_per_request))
+
+    @property
+    def tpot_ms_mean(self) -> float:
+        return float(self.step_ms.sum() / self.tokens_per_request.sum())
+
+    @property
+    def acceptance_length(self) -> float:
+        return float(self.tokens_per_request.mean())
+
+    @property
+    def device_step_ms(self) -> float | None:
+        return statistics.median(self.device_steps_ms) if self.device_steps_ms else None
+
+    def tpot_ms(self, speculative: bool) -> float:
+        """The median; with speculation, whose steps differ by design, the mean."""
+        return self.tpot_ms_mean if speculative else self.tpot_ms_median
 
 
-def tpot_ms(runs: Sequence[Run]) -> float:
-    """The median step; with speculation, whose steps differ by design, all time over all tokens."""
-    steps = [step for run in runs for step in run.step_ms]
-    if not runs[0].speculative:
-        return statistics.median(steps)
-    return sum(steps) / sum(run.tokens_per_step * len(run.step_ms) for run in runs)
+def time_run(run: Run) -> Timing | None:
+    """None if the whole batch never decoded together."""
+    ends = _steady_step_ends(run.events, len(run.token_ids), run.first_preempted_at)
+    ends = ends[min(WARM_UP_STEPS, len(ends) // 4) :]
+    if len(ends) > 2:
+        ends = ends[:-1]  # With async scheduling the last step only drains the queue.
+    if len(ends) < 2:
+        return None
+    num_events = np.searchsorted(run.events.time, ends, side="right")
+    num_tokens = np.cumsum(run.events.num_tokens)[num_events - 1]
+    drafts = [event for event in run.drafts if ends[0] < event.time <= ends[-1]]
+    return Timing(
+        step_ms=np.diff(ends) * 1000,
+        tokens_per_request=np.diff(num_tokens) / np.diff(num_events),
+        drafted_tokens=sum(event.drafted for event in drafts),
+        accepted_tokens=sum(event.accepted for event in drafts),
+        device_steps_ms=tuple(
+            event.step_ms for event in run.device_steps if ends[0] < event.time <= ends[-1]
+        ),
+    )
 
 
-def run_batch(
-    engine: Engine,
-    prompts: Sequence[list[int]],
-    output_len: int,
-    on_steady: Callable[[bool], object] = bool,
-) -> Run:
-    """`on_steady` hears when the whole batch starts decoding, and when that ends."""
-    run = Run([[] for _ in prompts], engine.speculative_tokens > 0)
-    outputs_of = [0] * len(prompts)
-    # A step ends once every request has advanced, even if a pipeline moved them in turns.
-    marks: list[tuple[float, int, int]] = []  # time, tokens so far, outputs so far
-    tokens = outputs = 0
-    whole = True
-    started = time.perf_counter()
-    for step in engine.generate(prompts, output_len):
-        now = time.perf_counter()
-        for index, output in step:
-            if not outputs_of[index]:
-                run.first_token_ms.append((now - started) * 1000)
-                run.prefilled_tokens += max(0, len(prompts[index]) - 1 - output.num_cached_tokens)
-            outputs_of[index] += 1
-            run.token_ids[index] += output.outputs[0].token_ids
-            tokens += len(output.outputs[0].token_ids)
-            if output.finished and (fidelity := output.kv_transfer_params["kvfill"]["fidelity"]):
-                run.fidelities.add(fidelity)
-        outputs += len(step)
-        if whole and min(outputs_of) > len(marks) and not engine.preemptions:
-            marks.append((now, tokens, outputs))
-            if len(marks) == 1:
-                on_steady(True)
-        if whole and (engine.preemptions or any(output.finished for _, output in step)):
-            whole = False
-            on_steady(False)
-    run.preemptions, run.counts = engine.preemptions, dict(engine.counts)
-
-    timed = marks[min(WARM_UP_STEPS, len(marks) // 4) :]
-    if len(timed) > 2:
-        timed.pop()  # With async scheduling the last step only drains the queue.
-    run.step_ms = [(b[0] - a[0]) * 1000 for a, b in itertools.pairwise(timed)]
-    if run.step_ms:
-        run.tokens_per_step = (timed[-1][1] - timed[0][1]) / (timed[-1][2] - timed[0][2])
-    return run
+def pooled(timings: Sequence[Timing]) -> Timing:
+    return Timing(
+        np.concatenate([timing.step_ms for timing in timings]),
+        np.concatenate([timing.tokens_per_request for timing in timings]),
+        sum(timing.drafted_tokens for timing in timings),
+        sum(timing.accepted_tokens for timing in timings),
+        tuple(step for timing in timings for step in timing.device_steps_ms),
+    )
 
 
-def head_start(engine: Engine, prompts: Sequence[list[int]]) -> int:
-    """Tokens that the first request may generate while the last still waits for its prefill."""
-    per_step = 1 + engine.speculative_tokens
-    budget = engine.config.scheduler_config.max_num_batched_tokens
-    total = sum(map(len, prompts))
-    if len(prompts) == 1 or total <= budget:
-        return 0
-    return int(-(-total // max(1, budget - len(prompts) * per_step)) * per_step)
+def first_token_ms(events: TokenEvents) -> NDArray[np.float64]:
+    _, firsts = np.unique(events.request, return_index=True)
+    return events.time[firsts] * 1000
+
+
+def _steady_step_ends(
+    events: TokenEvents, batch: int, preempted_at: float | None
+) -> NDArray[np.float64]:
+    """From the last request's first token until one finishes or is preempted.
+
+    A step ends once every request has advanced, even if a pipeline moved them in turns.
+    """
+    counts = np.bincount(events.request, minlength=batch)
+    if not counts.all():
+        return np.empty(0)
+    times = events.time[np.argsort(events.request, kind="stable")]
+    firsts = np.cumsum(counts) - counts
+    ends: NDArray[np.float64] = times[firsts[:, None] + np.arange(counts.min())].max(axis=0)
+    first_finished_at = times[firsts + counts - 1].min()
+    until = math.inf if preempted_at is None else preempted_at
+    return ends[: np.count_nonzero((ends <= first_finished_at) & (ends < until))]

@@ -9,5 +9,9 @@ class StrategyError(KVFillError):
     """A strategy cannot be loaded, or broke its contract."""
 
 
+class EngineError(KVFillError):
+    """vLLM failed, for a cause that only its log may tell."""
+
+
 class MissingVLLMError(KVFillError, ImportError):
     """vLLM is not installed, or lacks something that kvfill needs."""

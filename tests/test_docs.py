@@ -2,15 +2,21 @@
 
 import re
 import shlex
+import shutil
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
+import kvfill.measure
 import kvfill.plugins
 from kvfill.cli.commands.strategies import option_rows
-from kvfill.cli.main import build_parser, main
+from kvfill.cli.main import build_parser, main, with_model_first
 from kvfill.core.config import ExtraConfig
+from kvfill.measure import config, results
+from kvfill.measure.backends.serve_flags import parse_serve_flags
+from kvfill.measure.reports.csv_format import COLUMNS
 from kvfill.plugins.discovery import discover
 
 ROOT = Path(__file__).parents[1]
@@ -26,24 +32,22 @@ def test_the_snippets_were_found():
     assert len(COMMANDS) >= 10
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=range(len(CONFIGS)))
-def test_each_config_is_valid(config, monkeypatch):
+@pytest.mark.parametrize("snippet", CONFIGS, ids=range(len(CONFIGS)))
+def test_each_config_is_valid(snippet, monkeypatch):
     monkeypatch.chdir(ROOT / "tests/data/format-1")  # It holds a folder called `recording`.
-    assert main(["check", config]) == 0
+    assert main(["check", snippet]) == 0
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[:30])
-def test_each_command_is_valid(command, monkeypatch):
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    monkeypatch.chdir(ROOT / "tests/data/format-1")
-    arguments = shlex.split(command, comments=True)
+def test_each_command_is_valid(command, monkeypatch, tmp_path):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/format-1", tmp_path / "work"))
+    Path("serve.yaml").write_text("model: MODEL\nport: 8000\n")
+    arguments = with_model_first(shlex.split(command, comments=True))
     args, unknown = build_parser().parse_known_args(arguments)
     if "engine_flags" not in args:
         assert main(arguments) == 0
     elif unknown:
-        AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(unknown)
+        parse_serve_flags(args.model, unknown)
 
 
 def test_the_configuration_reference_matches_the_models():
@@ -58,17 +62,44 @@ def test_the_configuration_reference_matches_the_models():
         assert f"### `{strategy.name}`\n\n{strategy.__doc__}" in PAGES["configuration.md"]
 
 
+def undocumented(names, text):
+    """A name counts when it is a whole code span, or is called or labelled there."""
+    return [name for name in names if not re.search(rf"`{name}[`({{]", text)]
+
+
+def test_a_longer_name_does_not_document_its_start():
+    text = "`tpot_ms_mean`, `strategy.name`, `batch size`, `load(path)`, `seed`"
+    names = ["tpot_ms", "strategy", "batch", "load", "seed"]
+    assert undocumented(names, text) == names[:3]
+
+
 def test_every_public_name_is_documented():
     from kvfill.core.vllm.metrics import COUNTERS
     from kvfill.core.vllm.reasons import REASONS
     from kvfill.core.vllm.scheduler import Receipt
-    from kvfill.measure.sweep import MaxBatch, Point, Skipped
-    from kvfill.measure.verdict import Change, Outcome
 
-    records = Point, Skipped, MaxBatch, Change, Outcome, Receipt
-    names = [field.name for record in records for field in fields(record)]
+    names = [field.name for field in fields(Receipt)]
     names += [*kvfill.plugins.__all__, *REASONS, *COUNTERS]
-    assert [name for name in names if not re.search(rf"`{name}\b", EVERYTHING)] == []
+    assert undocumented(names, EVERYTHING) == []
+
+
+def fields_of(module):
+    models = [each for each in vars(module).values() if isinstance(each, type(BaseModel))]
+    return {name for model in models if model is not BaseModel for name in model.model_fields}
+
+
+def test_every_field_of_a_result_is_documented():
+    assert (
+        undocumented({*fields_of(results), *COLUMNS}, PAGES["measuring.md"] + PAGES["python.md"])
+        == []
+    )
+
+
+def test_the_python_api_is_documented():
+    names = [*kvfill.measure.__all__, *fields_of(config)]
+    names += [field.name for field in fields(kvfill.measure.Progress)]
+    assert undocumented(names, PAGES["python.md"]) == []
+    assert undocumented(kvfill.measure.__all__, PAGES["api.md"]) == []
 
 
 @pytest.mark.parametrize("page", PAGES)

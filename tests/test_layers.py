@@ -9,6 +9,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 BASICS = ("torch", "kvfill.errors", "kvfill.log")
 CORE = (*BASICS, "numpy", "pydantic", "kvfill.plugins", "kvfill.core")
+RESULTS = ("kvfill.errors", "kvfill.text", "kvfill.measure")
+MEASURE = (*RESULTS, "kvfill.log", "numpy", "pydantic")
 # The first folder that holds a file decides what it may import.
 ALLOWED = {
     "core/writer": (*BASICS, "numba", "llvmlite", "triton", "kvfill.core.writer"),
@@ -16,7 +18,14 @@ ALLOWED = {
     "core": CORE,
     "plugins": (*BASICS, "pydantic", "pluggy", "pytest", "kvfill.plugins"),
     "strategies": ("torch", "pydantic", "kvfill.plugins", "kvfill.core.recording"),
+    "measure/backends": (*MEASURE, "vllm", "torch", "kvfill.core"),
+    "measure/reports": (*RESULTS, "jinja2", "matplotlib"),
+    "measure": (*MEASURE, "kvfill.core", "kvfill.plugins", "kvfill.strategies"),
+    "cli": (*RESULTS, "pydantic", "rich", "yaml", "kvfill.cli", "kvfill.core", "kvfill.plugins"),
 }
+MAY_USE_THE_CONNECTOR = ("core/vllm", "measure/backends")
+# It holds no vLLM, but it is the connector's own.
+REAL_PREFILL = "kvfill.core.vllm.real_prefill"
 FILES = sorted(
     {file.relative_to(ROOT) for folder in ALLOWED for file in (ROOT / folder).rglob("*.py")}
 )
@@ -35,6 +44,12 @@ def test_a_file_imports_only_what_its_folder_may(file):
     folder = next(folder for folder in ALLOWED if file.is_relative_to(folder))
     allowed = tuple(f"{name}." for name in (*ALLOWED[folder], *sys.stdlib_module_names))
     for module in imports_of(file):
-        assert f"{module}.".startswith(allowed)
-        assert folder == "core/vllm" or not module.startswith("kvfill.core.vllm")
+        assert f"{module}.".startswith(allowed) or module == "kvfill"
+        if module.startswith("kvfill.core.vllm") and module != REAL_PREFILL:
+            assert folder in MAY_USE_THE_CONNECTOR
         assert folder != "strategies" or not module.startswith("kvfill.plugins."), "not public"
+
+
+@pytest.mark.parametrize("name", ["backend", "caveats", "sweep", "timing", "workload"])
+def test_a_sweep_sees_an_engine_only_through_the_backend_interface(name):
+    assert not any("backends" in module for module in imports_of(f"measure/{name}.py"))

@@ -44,7 +44,9 @@ def run(args: Namespace) -> None:
 
 
 def _show(summary: dict[str, Any]) -> None:
-    from kvfill.cli.console import Table, print_lines, print_table, size_text
+    from kvfill.cli.console import print_lines, print_table
+    from kvfill.measure.reports.layout import Table
+    from kvfill.text import size_text
 
     lengths = [prompt["tokens"] for prompt in summary["prompts"]]
     valid_for = {key: value for key, value in summary["valid_for"].items() if key != "model_config"}
@@ -69,7 +71,7 @@ def _show(summary: dict[str, Any]) -> None:
         shape = "x".join(map(str, layer["shape"]))
         described = [layer["name"], str(layer["rank"]), layer["kind"], layer["dtype"], shape]
         rows.append(described + ["-" if value is None else f"{value:.3g}" for value in values])
-    print_table(Table(("layer", "rank", "kind", "dtype", "page", *MEASURES), rows), text_columns=5)
+    print_table(Table(("layer", "rank", "kind", "dtype", "page", *MEASURES), rows, text_columns=5))
 
 
 def _pairs(fields: dict[str, Any]) -> str:

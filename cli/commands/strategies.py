@@ -13,7 +13,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from kvfill.cli.console import Table, print_table
+    from kvfill.cli.console import print_table
+    from kvfill.measure.reports.layout import Table
     from kvfill.plugins.discovery import discover
 
     registry = discover()
@@ -33,7 +34,7 @@ def run(args: Namespace) -> None:
         rows.append((name, each["package"], "", "", each["description"]))
         rows += [("", "", *option) for option in option_rows(each["schema"])]
     headings = ("strategy", "package", "option", "default", "description")
-    print_table(Table(headings, rows), text_columns=len(headings))
+    print_table(Table(headings, rows, text_columns=len(headings)))
     for problem in registry.problems:
         print(f"kvfill: {one_line(problem)}", file=sys.stderr)
 

@@ -1,167 +1,189 @@
-"""A vLLM engine in this process, with the offline connector, driven one step at a time."""
+"""A vLLM engine in this process, stepped as `vllm serve` steps its engine core.
+
+A server's front end processes the outputs in another process, so here that is not done at all.
+"""
+
+from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeVar
+from time import perf_counter
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from vllm import SamplingParams
 from vllm.inputs import tokens_input
-from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
-from vllm.v1.metrics.loggers import StatLoggerBase
-from vllm.v1.request import Request
 
-from kvfill.cli.console import Screen
 from kvfill.core.vllm.offline import OfflineConnector, call_connector, offline_transfer_config
-from kvfill.errors import KVFillError
+from kvfill.errors import EngineError, KVFillError
+from kvfill.log import WarningCollector
+from kvfill.measure.backend import BatchShape, EngineInfo, Run
+from kvfill.measure.backends.capacity import Capacity
 from kvfill.measure.backends.engine_args import EngineFlags, cause_of
+from kvfill.measure.backends.step_log import StepLog
+from kvfill.measure.progress import OnProgress, Progress, warning_notice
 
-Result = TypeVar("Result")
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.request import Request
+    from vllm.v1.worker.worker_base import WorkerBase
+
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
 # Steps in a row with requests waiting and none running, after which none ever will.
 STALLED_STEPS = 100
+# The connector's warnings to whoever runs a server. A measurement shows no output, shares no
+# blocks and counts its real prefills.
+SERVING_WARNINGS = ("OUTPUTS ARE NOT MEANINGFUL", "prefix caching is on", "a request runs a real")
 
 
-class Tally(StatLoggerBase):
-    """Adds up what vLLM reports of each step."""
+class InProcessEngine:
+    """A `Backend` that can also change its strategy, record, and call its workers."""
 
-    def __init__(self, counts: Counter[str], vllm_config: Any, engine_index: int = 0) -> None:
-        self._counts = counts
-
-    def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
-        self._counts.update(scheduler_stats.kv_connector_stats or {})
-        if speculation := scheduler_stats.spec_decoding_stats:
-            self._counts["drafted"] += speculation.num_draft_tokens
-            self._counts["accepted"] += speculation.num_accepted_tokens
-
-    def log_engine_initialized(self) -> None:
-        """Nothing to log."""
-
-
-class Engine:
-    def __init__(self, flags: EngineFlags, strategy: object) -> None:
-        args = flags.args
-        args.disable_log_stats = False
-        args.kv_transfer_config = offline_transfer_config(strategy)
-        self.counts: Counter[str] = Counter()
-        self._llm = LLMEngine.from_engine_args(
-            args,
-            UsageContext.OPENAI_API_SERVER,  # the defaults of `vllm serve`
-            stat_loggers=[partial(Tally, self.counts)],
-        )
-        self.config = self._llm.vllm_config
-        self._scheduler = self._llm.engine_core.engine_core.scheduler
-        self.connector = self._scheduler.connector
+    def __init__(
+        self,
+        flags: EngineFlags,
+        strategy: object,
+        warnings: WarningCollector,
+        on_progress: OnProgress,
+    ) -> None:
+        flags.args.disable_log_stats = False
+        flags.args.kv_transfer_config = offline_transfer_config(strategy)
+        # With the defaults of `vllm serve`.
+        self._llm = LLMEngine.from_engine_args(flags.args, UsageContext.OPENAI_API_SERVER)
+        self._core = self._llm.engine_core.engine_core
+        self.config: VllmConfig = self._llm.vllm_config
+        self.scheduler: Scheduler = self._core.scheduler
+        self.connector: OfflineConnector = self.scheduler.connector
+        self.info = self._describe(flags)
+        self._capacity = Capacity(self.scheduler)
+        self._collector = warnings
+        self._warnings: list[str] = []
+        self._on_progress = on_progress
         self._serial = itertools.count()
-        self._in_flight: list[Any] = []
 
-    @property
-    def max_length(self) -> int:
-        return int(self.config.model_config.max_model_len)
+    def exceeded_limit(self, shape: BatchShape) -> str | None:
+        return self._capacity.exceeded_limit(shape)
 
-    @property
-    def speculative_tokens(self) -> int:
-        return int(self._scheduler.num_spec_tokens)
-
-    @property
-    def preemptions(self) -> int:
-        """Of the requests that `generate` last started."""
-        return sum(request.num_preemptions for request in self._in_flight)
-
-    def generate(
-        self, prompts: Sequence[list[int]], max_tokens: int, **sampling: Any
-    ) -> Iterator[list[tuple[int, Any]]]:
-        """Decode greedily, and yield each step's new output with the index of its prompt."""
-        self.counts.clear()
-        index_of = {}
-        for index, prompt in enumerate(prompts):
-            name = str(next(self._serial))
-            index_of[name] = index
-            params = SamplingParams(
-                max_tokens=min(max_tokens, self.max_length - len(prompt)),
-                temperature=0,
-                ignore_eos=True,
-                detokenize=False,
-                output_kind=RequestOutputKind.DELTA,
-                **sampling,
-            )
-            # With a salt of its own, no request reads another's blocks from the prefix cache.
-            self._llm.add_request(name, tokens_input(prompt, cache_salt=name), params)
-        self._in_flight = list(self._scheduler.requests.values())
-        stalled = 0
-        while self._llm.has_unfinished_requests():
-            outputs = self._llm.step()
-            stalled = 0 if outputs or self._scheduler.running else stalled + 1
+    def run(
+        self,
+        prompts: Sequence[list[int]],
+        output_len: int,
+        *,
+        allowed_token_ids: list[int] | None = None,
+        on_steady: Callable[[bool], object] | None = None,
+    ) -> Run:
+        """`on_steady` hears when the whole batch starts decoding, and when that ends."""
+        started = perf_counter()
+        log = StepLog([self._add(prompt, output_len, allowed_token_ids) for prompt in prompts])
+        stalled, was_steady = 0, False
+        # Beyond the last token: a step that is still in flight holds blocks.
+        while self.scheduler.has_requests() or self._core.batch_queue:
+            step = self._llm.engine_core.get_output()
+            log.add(perf_counter() - started, step)
+            stalled = 0 if step.outputs or self.scheduler.running else stalled + 1
             if stalled > STALLED_STEPS:
                 raise KVFillError("the engine cannot admit a request: the KV cache is too small")
-            yield [(index_of[output.request_id], output) for output in outputs]
+            if on_steady and log.is_steady != was_steady:
+                was_steady = log.is_steady
+                on_steady(was_steady)
+        return log.to_run(self.config.parallel_config.world_size)
 
-    def largest_batch(self, length: int) -> tuple[int, str]:
-        """How many requests can decode together up to `length` tokens, and what limits that."""
-        scheduling = self.config.scheduler_config
-        per_step = 1 + self.speculative_tokens
-        limits = {
-            "the KV cache": self._requests_that_fit(length),
-            "--max-num-seqs": scheduling.max_num_seqs,
-            "--max-num-batched-tokens": self._scheduler.max_num_scheduled_tokens // per_step,
-        }
-        limit = min(limits, key=limits.__getitem__)
-        return limits[limit], limit
+    def warnings(self) -> list[str]:
+        """From every process. Each new one is also sent as a notice."""
+        of_workers = self.on_connectors(OfflineConnector.get_warnings)
+        for warning in itertools.chain(self._collector.messages, *of_workers):
+            if warning not in self._warnings and not warning.startswith(SERVING_WARNINGS):
+                self._warnings.append(warning)
+                self._on_progress(warning_notice(warning))
+        return list(self._warnings)
 
-    def use(self, strategy: object) -> None:
-        self.connector.set_strategy(strategy)
-        self.on_connectors(OfflineConnector.set_strategy, strategy)
+    def set_strategy(self, choice: object) -> None:
+        self.connector.set_strategy(choice)
+        self.on_connectors(OfflineConnector.set_strategy, choice)
 
-    def on_connectors(self, method: Callable[..., Result], *args: Any) -> list[Result]:
+    def wipe_cache(self) -> None:
+        self.on_connectors(OfflineConnector.wipe_cache)
+
+    def on_connectors(
+        self,
+        method: Callable[Concatenate[OfflineConnector, Arguments], Value],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> list[Value]:
         """Call each worker's connector, and return the answers by rank."""
-        call = partial(call_connector, call=lambda connector: method(connector, *args))
-        return [reply.result() for reply in self.on_workers(call)]
+        replies = self.on_workers(call_connector, lambda each: method(each, *args, **kwargs))
+        return [reply.result() for reply in replies]
 
-    def on_workers(self, function: Callable[..., Result], *args: Any) -> list[Result]:
-        return list(self._llm.collective_rpc(function, args=args))
+    def on_workers(
+        self,
+        function: Callable[Concatenate[WorkerBase, Arguments], Value],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> list[Value]:
+        # vLLM pickles the function with cloudpickle, but its arguments only with pickle.
+        return list(self._llm.collective_rpc(lambda worker: function(worker, *args, **kwargs)))
 
     def shutdown(self) -> None:
         self._llm.engine_core.shutdown()
 
-    def _requests_that_fit(self, length: int) -> int:
-        """Asks vLLM's allocator, since each kind of group has a rule of its own."""
-        manager = self._scheduler.kv_cache_manager
-        free = manager.block_pool.get_num_free_blocks()
-        most = 0
-        # A sliding window takes one more block at some lengths than at their neighbours.
-        for tokens in {length, max(2, length - 1)}:
-            trial = Request("kvfill-trial", [0] * tokens, SamplingParams(max_tokens=1), None)
-            blocks = manager.allocate_slots(
-                trial,
-                1,
-                num_external_computed_tokens=tokens - 1,
-                num_lookahead_tokens=self.speculative_tokens,
-                delay_cache_blocks=True,
-            )
-            if blocks is None:
-                return 0
-            most = max(most, free - manager.block_pool.get_num_free_blocks())
-            manager.free(trial)
-        return int(free // most)
+    def _add(
+        self, prompt: list[int], output_len: int, allowed_token_ids: list[int] | None
+    ) -> Request:
+        name = str(next(self._serial))
+        params = SamplingParams(
+            max_tokens=min(output_len, self.info.max_model_len - len(prompt)),
+            temperature=0,
+            ignore_eos=True,
+            detokenize=False,
+            allowed_token_ids=allowed_token_ids,
+        )
+        request = self._llm.input_processor.process_inputs(
+            name,
+            # With a salt of its own, no request reads another's blocks from the prefix cache.
+            tokens_input(prompt, cache_salt=name),
+            params,
+            supported_tasks=self._llm.get_supported_tasks(),
+        )
+        self._llm.engine_core.add_request(request)
+        return self.scheduler.requests[name]
+
+    def _describe(self, flags: EngineFlags) -> EngineInfo:
+        model = self.config.model_config
+        if model.max_model_len < flags.model_config.max_model_len:
+            source = "what the KV cache can hold"
+        else:
+            source = "--max-model-len" if (flags.args.max_model_len or 0) > 0 else "the model"
+        return EngineInfo(
+            max_model_len=model.max_model_len,
+            max_model_len_source=source,
+            vocab_size=model.get_vocab_size(),
+            seed=model.seed or 0,
+            max_num_batched_tokens=self.scheduler.max_num_scheduled_tokens,
+            num_speculative_tokens=self.scheduler.num_spec_tokens,
+            is_moe=model.is_moe,
+        )
 
 
 @contextmanager
-def running_engine(flags: EngineFlags, strategy: object, screen: Screen) -> Iterator[Engine]:
-    screen.say(f"Starting vLLM with {flags.args.model}")
+def running_engine(
+    flags: EngineFlags, strategy: object, warnings: WarningCollector, on_progress: OnProgress
+) -> Iterator[InProcessEngine]:
+    """`warnings` are this process's, which a strategy may give before the engine starts."""
+    on_progress(Progress(f"Starting vLLM with {flags.model}"))
     engine = None
     try:
-        engine = Engine(flags, strategy)
-        screen.relay_warnings()
+        engine = InProcessEngine(flags, strategy, warnings, on_progress)
+        engine.warnings()
         yield engine
     except (KVFillError, OSError):
         raise
     except Exception as error:
-        cause = screen.first_logged_error() or cause_of(error)
         failed = "failed" if engine else "failed to start"
-        raise KVFillError(f"the engine {failed}: {cause} (--verbose shows its log)") from error
+        raise EngineError(f"the engine {failed}: {cause_of(error)}") from error
     finally:
         if engine:
             engine.shutdown()

@@ -3,16 +3,49 @@
 Probes cost time, so they are on only in runs that are not timed.
 """
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+
+from kvfill.measure.backend import Run
+from kvfill.measure.backends.in_process import InProcessEngine
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.worker_base import WorkerBase
 
 ATTRIBUTE = "kvfill_probe"
 
 
+class Probed(NamedTuple):
+    run: Run
+    non_finite_logits: int | None
+    distinct_experts: float | None
+
+
+class Observed(NamedTuple):
+    """What one worker's probe saw."""
+
+    non_finite_rows: int | None  # None if it saw no logits
+    distinct_experts: list[int]  # in each layer and step
+
+
+def run_probed(engine: InProcessEngine, prompts: Sequence[list[int]], output_len: int) -> Probed:
+    engine.on_workers(attach)
+    run = engine.run(
+        prompts, output_len, on_steady=lambda steady: engine.on_workers(count_experts, steady)
+    )
+    workers = engine.on_workers(detach)
+    rows = [seen.non_finite_rows for seen in workers if seen.non_finite_rows is not None]
+    experts = [count for seen in workers for count in seen.distinct_experts]
+    return Probed(run, max(rows, default=None), statistics.fmean(experts) if experts else None)
+
+
 class Probe:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         self.counting_experts = False
         self._non_finite: list[torch.Tensor] = []
         self._experts: list[int] = []
@@ -24,13 +57,16 @@ class Probe:
             if hasattr(module, "router") and hasattr(module, "_apply_quant_method"):
                 self._wrap(module, "_apply_quant_method", self._see_routing)
 
-    def remove(self) -> tuple[int | None, list[int]]:
-        """Rows of logits that were not finite, and the distinct experts in each layer and step."""
+    def remove(self) -> Observed:
         for restore in self._restore:
             restore()
-        return sum(map(int, self._non_finite)) if self._non_finite else None, self._experts
+        return Observed(
+            sum(map(int, self._non_finite)) if self._non_finite else None, self._experts
+        )
 
-    def _wrap(self, owner: Any, name: str, see: Callable[[Any, Any, dict[str, Any]], None]) -> None:
+    def _wrap(
+        self, owner: torch.nn.Module, name: str, see: Callable[[Any, Any, dict[str, Any]], None]
+    ) -> None:
         original = getattr(owner, name)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -41,7 +77,9 @@ class Probe:
         setattr(owner, name, watched)
         self._restore.append(lambda: setattr(owner, name, original))
 
-    def _see_logits(self, model: Any, logits: Any, kwargs: dict[str, Any]) -> None:
+    def _see_logits(
+        self, model: torch.nn.Module, logits: torch.Tensor | None, kwargs: dict[str, Any]
+    ) -> None:
         if logits is not None:
             # Some models mask tokens with minus infinity, which a row's maximum ignores.
             self._non_finite.append((~logits.amax(-1).isfinite()).sum())
@@ -55,14 +93,14 @@ class Probe:
             self._experts.append(len(experts.unique()))
 
 
-def attach(worker: Any) -> None:
+def attach(worker: WorkerBase) -> None:
     setattr(worker, ATTRIBUTE, Probe(worker.get_model()))
 
 
-def count_experts(worker: Any, counting: bool) -> None:
+def count_experts(worker: WorkerBase, counting: bool) -> None:
     getattr(worker, ATTRIBUTE).counting_experts = counting
 
 
-def detach(worker: Any) -> tuple[int | None, list[int]]:
+def detach(worker: WorkerBase) -> Observed:
     probe: Probe = getattr(worker, ATTRIBUTE)
     return probe.remove()

@@ -18,7 +18,7 @@ def tokenize(
     context: int | None,
     most: int | None,
     output_len: int,
-    say: Callable[[str], None],
+    say: Callable[[str], object],
 ) -> list[list[int]]:
     """Up to `most` prompts, each of which leaves room for `output_len` tokens."""
     vocab = flags.model_config.get_vocab_size()
@@ -66,7 +66,8 @@ def _tokens(entry: Entry, flags: EngineFlags, special: bool = True) -> list[int]
         if entry.messages is None:
             return list(flags.tokenizer.encode(entry.text, add_special_tokens=special))
         rendered = flags.tokenizer.apply_chat_template(
-            entry.messages, add_generation_prompt=True, tokenize=False
+            entry.messages,
+            **{"add_generation_prompt": True, **flags.chat_options, "tokenize": False},
         )
         return list(flags.tokenizer.encode(rendered, add_special_tokens=False))
     except Exception as error:

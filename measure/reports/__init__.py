@@ -1,1 +1,10 @@
-"""From a result to tables, pages and files."""
+"""From a result to tables, pages and files. Nothing here needs an engine."""
+
+from kvfill.measure.reports.comparison import comparison_report
+from kvfill.measure.reports.layout import Report
+from kvfill.measure.reports.sweep import sweep_report
+from kvfill.measure.results import BenchResult, CompareResult
+
+
+def report_of(result: BenchResult | CompareResult) -> Report:
+    return sweep_report(result) if isinstance(result, BenchResult) else comparison_report(result)

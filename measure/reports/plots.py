@@ -61,7 +61,9 @@ def _figure(x_label: str, y_label: str) -> tuple[Figure, Axes]:
 
 def _finish(axes: Axes) -> None:
     axes.set(xlim=(0, axes.dataLim.x1 * 1.1), ylim=(0, axes.dataLim.y1 * 1.1))
-    axes.legend()
+    # Beside the axes, since a search adds a line for every batch that it tries.
+    columns = 1 + len(axes.lines) // 16
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", ncols=columns)
 
 
 def _name_rows(axes: Axes, names: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""A user's mistake gets one line and a non-zero exit."""
+"""A user's mistake gets one line and its exit code: 2 for a bad argument, 1 for a failure."""
 
 import os
 import subprocess
@@ -10,24 +10,27 @@ from kvfill.cli.main import main
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "expected", "message"),
     [
-        ("bench m --context abc", "'abc' is not a whole number"),
-        ("bench m --context 512,", "'' is not a whole number"),
-        ("bench m --batch 0", "'0' is not a whole number of 1 or more"),
-        ("bench m --max-tpot-ms nan", "'nan' is not a number above 0"),
-        ("bench m --json missing/out.json", "cannot write missing/out.json"),
-        ("bench m --html .", "cannot write .: Is a directory"),
-        ("bench m --strategy {oops", "not valid JSON"),
-        ("bench m --strategy rnd", "unknown strategy 'rnd'; installed: constant"),
-        ("bench ./missing", "cannot load the model './missing'"),
-        ("record m --prompts missing.jsonl --out out", "cannot read missing.jsonl"),
-        ("compare m --prompts p --repeats 1", "'1' is not a whole number of 2 or more"),
-        ("inspect missing", "missing is not a recording"),
-        ("inspect x --bogus", "unrecognized arguments: --bogus"),
+        ("bench m --context abc", 2, "'abc' is not a whole number"),
+        ("bench m --context 512,", 2, "'' is not a whole number"),
+        ("bench m --batch 0", 2, "'0' is not a whole number of 1 or more"),
+        ("bench m --max-tpot-ms nan", 2, "'nan' is not a number above 0"),
+        ("bench m --json missing/out.json", 2, "cannot write missing/out.json"),
+        ("bench m --html .", 2, "cannot write .: Is a directory"),
+        ("bench m --strategy {oops", 2, "not valid JSON"),
+        ("bench m --strategy rnd", 1, "unknown strategy 'rnd'; installed: constant"),
+        ("bench ./missing", 1, "cannot load the model './missing'"),
+        ("bench m --precision 0", 2, "'0' is not a number above 0"),
+        ("bench m --json out --csv ./out", 1, "out is named for two kinds of result"),
+        ("bench", 2, "the following arguments are required: MODEL"),
+        ("record m --prompts missing.jsonl --out out", 1, "cannot read missing.jsonl"),
+        ("compare m --prompts p --repeats 1", 2, "'1' is not a whole number of 2 or more"),
+        ("inspect missing", 1, "missing is not a recording"),
+        ("inspect x --bogus", 2, "unrecognized arguments: --bogus"),
     ],
 )
-def test_one_line_and_a_failing_exit(arguments, message, capsys, tmp_path, monkeypatch):
+def test_one_line_and_a_failing_exit(arguments, expected, message, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("os.environ", os.environ.copy())
     try:
@@ -35,7 +38,7 @@ def test_one_line_and_a_failing_exit(arguments, message, capsys, tmp_path, monke
     except SystemExit as stop:
         code = stop.code
     (line,) = capsys.readouterr().err.splitlines()
-    assert code
+    assert code == expected
     assert message in line
     assert not list(tmp_path.iterdir())
 

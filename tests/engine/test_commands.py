@@ -3,9 +3,11 @@
 import csv
 import json
 import os
+import re
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -27,19 +29,20 @@ def results_of(tmp_path, *arguments, code=0, before=None):
 
 
 def test_a_grid_with_impossible_points_finishes_and_says_why(tiny, tmp_path):
-    grid = ["--context", "100,2k,4k", "--batch", "1,20", "--max-tpot-ms", "1e6"]
+    grid = ["--context", "100,2k,4k,8k", "--batch", "1,20", "--max-tpot-ms", "1e6"]
     files = ["--csv", tmp_path / "out.csv", "--html", tmp_path / "out.html"]
     arguments = ["bench", tiny("llama"), *grid, *QUICK, *files, *FLAGS, "--max-num-seqs", "24"]
     results, done = results_of(tmp_path, *arguments)
-    # 976 blocks less the null block, and 65 for each request.
+    # 1024 blocks less the null block, and 65 for each request.
     skipped = [
         (each["context"], each["batch"], each["largest_batch"]) for each in results["skipped"]
     ]
-    assert skipped == [(2048, 20, 15), (4096, 1, 0), (4096, 20, 0)]
+    assert skipped == [(2048, 20, 15), (4088, 20, 7), (8192, 1, 0), (8192, 20, 0)]
+    assert "* Context 4096 was measured at 4088" in done.out
     assert "it exceeds the KV cache. The largest batch that fits is 15." in done.out
-    assert "maximum length of 4096 tokens" in done.out
+    assert "maximum length of 4096 tokens, which is set by the model" in done.out
     largest = [(each["batch"], each["limited_by"]) for each in results["max_batch"]]
-    assert largest[:2] == [(24, "--max-num-seqs"), (15, "the KV cache")]
+    assert largest[:3] == [(24, "--max-num-seqs"), (15, "the KV cache"), (7, "the KV cache")]
     for point in results["points"]:
         assert (point["prefilled_tokens"], point["preemptions"]) == (0, 0)
         assert point["tokens_per_s"] == pytest.approx(1000 * point["batch"] / point["tpot_ms"])
@@ -49,9 +52,16 @@ def test_a_grid_with_impossible_points_finishes_and_says_why(tiny, tmp_path):
     origin = results["provenance"]
     assert origin["strategy"] == {"name": "random", "seed": 0, "mean": 0.0, "std": 1.0}
     assert "--block-size 32" in origin["engine_flags"]
+    assert (origin["devices"], origin["max_tpot_ms"], origin["kv_cache_dtype"]) == (
+        1,
+        1e6,
+        "float32",
+    )
+    assert (origin["kv_cache_tokens"], origin["cuda_graph_mode"]) == (1024 * 32, "NONE")
+    assert origin["attention_backend"].isupper()
     with (tmp_path / "out.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert len(rows) == len(results["points"]) + 3
+    assert len(rows) == len(results["points"]) + 4
     assert {row["vllm"] for row in rows} == {origin["vllm"]}
     assert (tmp_path / "out.html").read_text().count('src="data:image/svg+xml') == 2
     assert "INFO" not in done.out + done.err
@@ -68,26 +78,6 @@ def test_a_real_prefill_is_marked_and_a_target_can_be_out_of_reach(tiny, tmp_pat
     ]
 
 
-def interrupt_the_second_point():
-    from kvfill.measure.backends.in_process import Engine
-
-    generate = Engine.generate
-
-    def interrupted(self, prompts, *args):
-        for step in generate(self, prompts, *args):
-            if len(prompts) == 2:
-                os.kill(os.getpid(), signal.SIGINT)
-            yield step
-
-    Engine.generate = interrupted
-
-
-def test_ctrl_c_keeps_the_finished_points(tiny, tmp_path):
-    arguments = ["bench", tiny("llama"), "--batch", "1,2,3", *QUICK, *FLAGS]
-    results, _ = results_of(tmp_path, *arguments, code=130, before=interrupt_the_second_point)
-    assert [point["batch"] for point in results["points"]] == [1]
-
-
 def test_an_engine_that_cannot_start_gets_one_line(tiny):
     done = kvfill(
         "bench", tiny("llama"), *FLAGS, "--max-model-len", "4096", "--kv-cache-memory-bytes", "1M"
@@ -95,6 +85,9 @@ def test_an_engine_that_cannot_start_gets_one_line(tiny):
     assert done.code == 1
     assert done.err.splitlines()[1].startswith("kvfill: the engine failed to start: To serve")
     assert len(done.err.splitlines()) == 2
+    log = Path(re.search(r"log is in (.*)\)", done.err)[1])
+    assert "INFO" in log.read_text()
+    log.unlink()
 
 
 def fill_the_disk():
@@ -156,6 +149,7 @@ def test_with_speculation_only_replay_accepts_what_real_prefill_does(tmp_path):
     assert (replay["token_agreement"], replay["prefilled_tokens"]) == (1.0, 0)
     assert replay["accepted_tokens"] == real["accepted_tokens"] > random["accepted_tokens"]
     assert random["token_agreement"] < 0.5
+    assert replay["acceptance_length"] > random["acceptance_length"] >= 1
     assert not random["within_tolerance"]
 
 
@@ -169,7 +163,10 @@ def test_compare_counts_experts_and_bad_logits_and_shares_no_cache(tiny, tmp_pat
     assert runs["replay"]["distinct_experts"] == runs["prefill"]["distinct_experts"]
     assert all(2 <= run["distinct_experts"] <= 8 for run in runs.values())
     assert all(run["non_finite_logits"] == 0 for run in runs.values())
-    assert "within 5% of real prefill" in done.out.splitlines()[-1]
+    within = [name for name in runs if runs[name]["within_tolerance"]]
+    assert results["recommended"] in (within or [None])
+    verdict = f"The cheapest strategy within 5% of real prefill is {results['recommended']!r}."
+    assert done.out.splitlines()[-1].startswith(verdict if within else "No strategy measured")
     assert (tmp_path / "out.html").read_text().count('src="data:image/svg+xml') == 2
 
     huge = ["--strategy", '{"name": "constant", "value": 3e38}', "--strategy", "none"]

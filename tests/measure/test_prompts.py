@@ -116,17 +116,3 @@ def test_files_that_cannot_be_used(read, tmp_path):
     os.truncate(tmp_path / "p.jsonl", MAX_FILE_BYTES + 1)
     with pytest.raises(KVFillError, match="the limit is 1024 MiB"):
         read(None)
-
-
-def test_engine_flags_are_vllms_own(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-    (tmp_path / "serve.yaml").write_text("max-num-seqs: 7\n")
-    model = str(tiny("llama"))
-    args = EngineFlags(model, ["--config", str(tmp_path / "serve.yaml"), "--max_model_len=2k"]).args
-    assert (args.max_num_seqs, args.max_model_len) == (7, 2000)
-    for flags, message in {
-        "--bogus": "unrecognized arguments: --bogus",
-        "-dp 2": "one engine",
-    }.items():
-        with pytest.raises(KVFillError, match=message):
-            EngineFlags(model, flags.split())

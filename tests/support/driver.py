@@ -1,16 +1,14 @@
 """The one place where engine tests reach into how kvfill drives an engine."""
 
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvfill.cli.console import Screen
 from kvfill.core.recording.folder import RecordingFolder
-from kvfill.core.vllm.offline import OfflineConnector
+from kvfill.log import WarningCollector
 from kvfill.measure.backends.engine_args import EngineFlags
-from kvfill.measure.backends.in_process import Engine
-from kvfill.measure.recording import record_prompts
-from kvfill.measure.timing import run_batch
+from kvfill.measure.backends.in_process import InProcessEngine
+from kvfill.measure.backends.recording import record_prompts
+from kvfill.measure.progress import ignore
 
 
 class Driver:
@@ -20,9 +18,9 @@ class Driver:
 
     def record(self, prompts, path):
         """Record as `kvfill record` does, and return the strategy that replays it."""
-        self._engine.use("prefill")
+        self._engine.set_strategy("prefill")
         with RecordingFolder(Path(path)) as folder:
-            record_prompts(self._engine, folder, prompts, Screen(sys.stderr, None))
+            record_prompts(self._engine, folder, prompts, ignore)
         return {"name": "replay", "path": str(path)}
 
     def run(self, strategy, prompts, output_len=8):
@@ -30,9 +28,13 @@ class Driver:
 
         The result has `token_ids`, `prefilled_tokens`, `fidelities`, `preemptions` and `counts`.
         """
-        self._engine.use(strategy)
-        self._engine.on_connectors(OfflineConnector.wipe_cache)
-        return run_batch(self._engine, prompts, output_len)
+        self._engine.set_strategy(strategy)
+        self._engine.wipe_cache()
+        run = self._engine.run(prompts, output_len)
+        if run.drafts:
+            run.counts["drafted"] = sum(step.drafted for step in run.drafts)
+            run.counts["accepted"] = sum(step.accepted for step in run.drafts)
+        return run
 
     def on_workers(self, function, *args):
         return self._engine.on_workers(function, *args)
@@ -40,7 +42,7 @@ class Driver:
 
 @contextmanager
 def started(model, flags):
-    engine = Engine(EngineFlags(str(model), flags), "prefill")
+    engine = InProcessEngine(EngineFlags(str(model), flags), "prefill", WarningCollector(), ignore)
     try:
         yield Driver(engine)
     finally:

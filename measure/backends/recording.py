@@ -6,22 +6,25 @@ from collections.abc import Sequence
 import vllm
 
 import kvfill
-from kvfill.cli.console import Screen, size_text
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.folder import RecordingFolder
 from kvfill.core.recording.manifest import MAX_PROMPTS
 from kvfill.core.recording.page_file import file_size, prompt_id, token_bytes
 from kvfill.core.vllm.identity import revision
 from kvfill.core.vllm.offline import OfflineConnector
-from kvfill.measure.backends.in_process import Engine
-from kvfill.text import counted
+from kvfill.measure.backends.in_process import InProcessEngine
+from kvfill.measure.progress import OnProgress, Progress
+from kvfill.text import counted, size_text
 
 # For each file: its last block on disk, and its lines in the old manifest and the new one.
 FILE_OVERHEAD = 8192
 
 
 def record_prompts(
-    engine: Engine, folder: RecordingFolder, prompts: Sequence[list[int]], screen: Screen
+    engine: InProcessEngine,
+    folder: RecordingFolder,
+    prompts: Sequence[list[int]],
+    on_progress: OnProgress,
 ) -> int:
     """Record those that are missing or damaged, and return how many that was."""
     identities, ranks = zip(*engine.on_connectors(OfflineConnector.describe_cache), strict=True)
@@ -35,17 +38,17 @@ def record_prompts(
     for key, prompt in wanted.items():
         damage = folder.damage(key) if key in folder else None
         if damage:
-            screen.say(f"Recording a prompt again, because {damage}.")
+            on_progress(Progress(f"Recording a prompt again, because {damage}."))
         if damage or key not in folder:
             missing[key] = prompt
     if len(folder) + sum(key not in folder for key in missing) > MAX_PROMPTS:
         raise RecordingError(f"a recording holds at most {MAX_PROMPTS} prompts; use --count")
 
     size = sum(file_size(layers, len(prompt)) for prompt in missing.values() for layers in ranks)
-    screen.say(
-        f"{counted(len(missing), 'prompt')} to record, "
-        f"{len(wanted) - len(missing)} already there. Expected size: {size_text(size)}."
+    plan = (
+        f"{counted(len(missing), 'prompt')} to record, {len(wanted) - len(missing)} already there"
     )
+    on_progress(Progress(f"{plan}. Expected size: {size_text(size)}."))
     free = shutil.disk_usage(folder.folder).free
     if size + FILE_OVERHEAD * len(missing) * len(ranks) > free:
         raise RecordingError(
@@ -54,21 +57,20 @@ def record_prompts(
         )
 
     engine.connector.is_recording = True
-    with screen.progress("Recording", len(missing)) as bar:
-        for key, prompt in missing.items():
-            engine.on_connectors(OfflineConnector.begin_prompt, folder.staging, prompt)
-            # A recurrent state must stop before the last token. Forcing that token as the output
-            # matters to draft layers, whose KV at a position depends on the next token.
-            for _ in engine.generate([prompt[:-1]], 1, allowed_token_ids=prompt[-1:]):
-                pass
-            try:
-                files = engine.on_connectors(OfflineConnector.finish_prompt)
-            except RecordingError as error:
-                raise RecordingError(
-                    f"cannot record into {folder.folder}: {error}. "
-                    f"Its {len(folder)} finished prompts are kept"
-                ) from error
-            folder.add(key, len(prompt), files)
-            bar.advance()
+    for done, (key, prompt) in enumerate(missing.items()):
+        on_progress(Progress("Recording", done, len(missing)))
+        engine.on_connectors(OfflineConnector.begin_prompt, folder.staging, prompt)
+        # A recurrent state must stop before the last token. Forcing that token as the output
+        # matters to draft layers, whose KV at a position depends on the next token.
+        engine.run([prompt[:-1]], 1, allowed_token_ids=prompt[-1:])
+        try:
+            files = engine.on_connectors(OfflineConnector.finish_prompt)
+        except RecordingError as error:
+            raise RecordingError(
+                f"cannot record into {folder.folder}: {error}. "
+                f"Its {len(folder)} finished prompts are kept"
+            ) from error
+        folder.add(key, len(prompt), files)
     engine.connector.is_recording = False
+    on_progress(Progress("Recorded", len(missing), len(missing)))
     return len(missing)

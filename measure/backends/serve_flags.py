@@ -1,0 +1,132 @@
+"""Reads a `vllm serve` command line with vLLM's parsers, and sets its front end's flags apart."""
+
+from __future__ import annotations
+
+import re
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+from kvfill.errors import KVFillError
+from kvfill.text import read_text
+
+if TYPE_CHECKING:
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+MAX_CONFIG_BYTES = 1 << 20
+# The front end's flags that change a prompt's tokens.
+CHAT_FLAGS = ("--chat-template", "--default-chat-template-kwargs")
+SECRET_FLAG = "--hf-token"
+
+
+class Option(NamedTuple):
+    """A flag as vLLM spells it, and its words as they were given."""
+
+    name: str
+    words: list[str]
+
+
+class ServeFlags(NamedTuple):
+    model: str
+    engine: Namespace
+    chat: Namespace
+    shown: list[str]  # all that is used, with a --config file's flags in its place and no secret
+    left_out: list[str]
+
+
+def parse_serve_flags(model: str | None, words: Sequence[str]) -> ServeFlags:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    parser = AsyncEngineArgs.add_cli_args(_new_parser())
+    options = _with_config_file(split_options(words), parser)
+    models = [_value_of(option) for option in options if option.name == "--model"]
+    if not (model or models):
+        raise KVFillError("no model is given: name it first, or as `model` in the --config file")
+    model = model or models[-1]
+    options = [option for option in options if option.name != "--model"]
+
+    engine_flags = _flags_of(parser)
+    others = [option for option in options if option.name not in engine_flags]
+    chat = Namespace(chat_template=None, default_chat_template_kwargs=None)
+    front_end: list[Option] = []
+    if others:  # Importing the server takes seconds.
+        from vllm.entrypoints.cli.serve import make_arg_parser
+
+        server = make_arg_parser(_new_parser())
+        front_end = [option for option in others if option.name in _flags_of(server)]
+        chat = server.parse_args(_words_of([o for o in front_end if o.name in CHAT_FLAGS]))
+    engine = parser.parse_args(_words_of([o for o in options if o not in front_end]))
+    engine.model = model
+    left_out = [option for option in front_end if option.name not in CHAT_FLAGS]
+    shown = without_secrets([option for option in options if option not in left_out])
+    return ServeFlags(model, engine, chat, shown, list(dict.fromkeys(o.name for o in left_out)))
+
+
+def split_options(words: Sequence[str]) -> list[Option]:
+    options: list[Option] = []
+    for word in words:
+        if flag := re.match(r"--?[A-Za-z][\w-]*(?=[.=]|$)", word):
+            options.append(Option(flag[0].replace("_", "-"), [word]))
+        elif options:
+            options[-1].words.append(word)
+        else:
+            raise KVFillError(f"engine flags: {word!r} follows no flag")
+    return options
+
+
+def without_secrets(options: Sequence[Option]) -> list[str]:
+    """Results get shared."""
+    shown: list[str] = []
+    for name, words in options:
+        # vLLM also takes a flag by its first letters.
+        if len(name) > len("--hf-") and SECRET_FLAG.startswith(name):
+            flag, equals, _ = words[0].partition("=")
+            words = [flag + "=REDACTED" * bool(equals), *["REDACTED"] * (len(words) - 1)]
+        shown += words
+    return shown
+
+
+def _with_config_file(options: list[Option], parser: FlexibleArgumentParser) -> list[Option]:
+    """The file's flags come first, so that the command line's win."""
+    paths = [_value_of(option) for option in options if option.name == "--config"]
+    if not paths:
+        return options
+    if len(paths) > 1:
+        raise KVFillError("engine flags: --config is given twice")
+    read_text(Path(paths[0]), MAX_CONFIG_BYTES)  # Refuses a file that is missing or too large.
+    try:
+        words = parser.load_config_file(paths[0])
+    except AttributeError:
+        raise KVFillError(f"{paths[0]} must hold flags and values, as `port: 8000`") from None
+    except RecursionError:
+        raise KVFillError(f"{paths[0]} is nested too deeply") from None
+    except Exception as error:
+        raise KVFillError(f"vLLM cannot read {paths[0]}: {error}") from error
+    return [option for option in split_options(words) + options if option.name != "--config"]
+
+
+def _value_of(option: Option) -> str:
+    values = [*option.words[0].split("=", 1)[1:], *option.words[1:]]
+    if len(values) != 1:
+        raise KVFillError(f"engine flags: {option.name} takes one value")
+    return values[0]
+
+
+def _words_of(options: Sequence[Option]) -> list[str]:
+    return [word for option in options for word in option.words]
+
+
+def _flags_of(parser: FlexibleArgumentParser) -> set[str]:
+    return set(parser._option_string_actions)  # argparse has no public list.
+
+
+def _new_parser() -> FlexibleArgumentParser:
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> NoReturn:
+        raise KVFillError(f"engine flags: {message}")
+
+    parser = FlexibleArgumentParser()
+    parser.error = refuse
+    return parser

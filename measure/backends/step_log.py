@@ -1,0 +1,100 @@
+"""Keeps what an engine core puts out, at as little cost to the timed step as can be."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from vllm.v1.engine import FinishReason
+
+from kvfill.errors import EngineError
+from kvfill.measure.backend import DeviceEvent, DraftEvent, Run, TokenEvents
+
+if TYPE_CHECKING:
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+    from vllm.v1.metrics.stats import SchedulerStats
+    from vllm.v1.request import Request
+
+
+class StepLog:
+    """Flat lists of numbers: keeping each output would set off the garbage collector."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._requests = requests
+        self._request_ids: list[str] = []
+        self._times: list[float] = []
+        self._num_tokens: list[int] = []
+        self._token_ids: list[int] = []
+        self._num_cached_tokens: dict[str, int] = {}
+        self._last_outputs: list[EngineCoreOutput] = []
+        self._drafts: list[DraftEvent] = []
+        self._device_steps: list[DeviceEvent] = []
+        self._counts: Counter[str] = Counter()
+        self._first_preempted_at: float | None = None
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether every request is decoding."""
+        all_started = len(self._num_cached_tokens) == len(self._requests)
+        return all_started and not self._last_outputs and self._first_preempted_at is None
+
+    def add(self, time: float, step: EngineCoreOutputs) -> None:
+        for output in step.outputs:
+            self._request_ids.append(output.request_id)
+            self._num_tokens.append(len(output.new_token_ids))
+            self._token_ids += output.new_token_ids
+            if output.prefill_stats is not None:
+                self._num_cached_tokens[output.request_id] = output.prefill_stats.num_cached_tokens
+            if output.finish_reason is not None:
+                self._last_outputs.append(output)
+        self._times += [time] * len(step.outputs)
+        if self._first_preempted_at is None and self._preemptions():
+            self._first_preempted_at = time
+        if step.scheduler_stats is not None:
+            self._add_stats(time, step.scheduler_stats)
+
+    def to_run(self, num_workers: int) -> Run:
+        for output in self._last_outputs:
+            if output.finish_reason != FinishReason.LENGTH:
+                raise EngineError(f"the engine ended a request early: {output.finish_reason}")
+        index_of = {request.request_id: index for index, request in enumerate(self._requests)}
+        events = TokenEvents(
+            request=np.array([index_of[name] for name in self._request_ids], np.int64),
+            time=np.array(self._times, np.float64),
+            num_tokens=np.array(self._num_tokens, np.int64),
+        )
+        owners = np.repeat(events.request, events.num_tokens)
+        by_request = np.array(self._token_ids, np.int64)[np.argsort(owners, kind="stable")]
+        starts = np.cumsum(np.bincount(owners, minlength=len(index_of)))[:-1]
+        receipts = [output.kv_transfer_params["kvfill"] for output in self._last_outputs]
+        return Run(
+            token_ids=[tokens.tolist() for tokens in np.split(by_request, starts)],
+            events=events,
+            drafts=self._drafts,
+            device_steps=self._device_steps,
+            prefilled_tokens=sum(
+                max(0, request.num_prompt_tokens - 1 - self._num_cached_tokens[request.request_id])
+                for request in self._requests
+            ),
+            preemptions=self._preemptions(),
+            first_preempted_at=self._first_preempted_at,
+            fidelities={receipt["fidelity"] for receipt in receipts if receipt["fidelity"]},
+            fill_ms=self._counts["fill_seconds"] * 1000 / num_workers,
+            counts=dict(self._counts),
+        )
+
+    def _preemptions(self) -> int:
+        return sum([request.num_preemptions for request in self._requests])
+
+    def _add_stats(self, time: float, stats: SchedulerStats) -> None:
+        if stats.kv_connector_stats:
+            self._counts.update(stats.kv_connector_stats)
+        if drafts := stats.spec_decoding_stats:
+            event = DraftEvent(time, drafts.num_draft_tokens, drafts.num_accepted_tokens)
+            self._drafts.append(event)
+        # Newer vLLM times its steps with CUDA events, when it is asked to.
+        for step in getattr(stats, "iteration_records", ()):
+            if step.elapsed_ms is not None and not (step.num_ctx_requests or step.is_dummy):
+                self._device_steps.append(DeviceEvent(time, step.elapsed_ms))

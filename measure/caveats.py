@@ -1,0 +1,109 @@
+"""What a reader must know before trusting a result's numbers. These become its `warnings`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from kvfill.measure.results import BenchResult, MaxBatch, Outcome, Point, Provenance
+from kvfill.text import counted
+
+# A point whose 95% interval reaches further than this is noisy, unless a precision was given.
+NOISY_PERCENT = 10
+# A run with fewer timed steps has had no warm-up to speak of.
+MIN_STEPS = 3
+# How far the measured acceptance length may be from a forced one.
+FORCED_TOLERANCE = 0.1
+
+
+def of_sweep(result: BenchResult) -> Iterator[str]:
+    provenance, points = result.provenance, result.points
+    shortened = {point.requested_context: point.context for point in points}
+    for asked, context in shortened.items():
+        if asked:
+            yield (
+                f"Context {asked} was measured at {context}, the longest that leaves room for "
+                f"{provenance.output_len} tokens of output."
+            )
+    for point in points:
+        yield from _of_interruptions(point)
+    if few := [p for p in points if p.timed_steps < MIN_STEPS * len(p.repeat_tpot_ms)]:
+        yield f"Under {MIN_STEPS} steps a run were timed at {_named(few)}: raise --output-len."
+    if noisy := [point for point in points if point.noisy]:
+        limit = provenance.precision or NOISY_PERCENT
+        advice = "raise --output-len" if provenance.precision else "--precision repeats until it is"
+        yield f"Noisy at {_named(noisy)}: the 95% interval is not within {limit:g}%; {advice}."
+    yield from _of_acceptance(points, provenance)
+    yield from _of_forcing(provenance)
+    if provenance.max_tpot_ms:
+        for found in result.max_batch:
+            yield from _of_search(found, points, provenance.max_tpot_ms)
+
+
+def of_comparison(
+    real: Outcome, filled: Mapping[str, Outcome], provenance: Provenance, is_moe: bool
+) -> Iterator[str]:
+    if is_moe and real.distinct_experts is None:
+        yield "Experts were not counted: CUDA graphs hide them. Run again with --enforce-eager."
+    if real.non_finite_logits is None:
+        yield "Logits were not checked: this engine computes them out of the probe's sight."
+    for name, outcome in filled.items():
+        if outcome.prefilled_tokens:
+            yield f"{name}: {outcome.prefilled_tokens} tokens were really prefilled."
+        if "tiled" in (outcome.fidelity or ""):
+            yield f"{name}: some prompts are not in the recording, so their KV was tiled."
+    if any(outcome.preemptions for outcome in (real, *filled.values())):
+        yield "Preemptions cut the timing short: lower --count."
+    yield from _of_forcing(provenance)
+
+
+def _of_interruptions(point: Point) -> Iterator[str]:
+    events = []
+    if point.prefilled_tokens:
+        events.append(f"{point.prefilled_tokens} tokens were really prefilled")
+    if point.preemptions:
+        events.append(f"{counted(point.preemptions, 'preemption')} cut the timing short")
+    if events:
+        yield f"Context {point.context}, batch {point.batch}: {' and '.join(events)}."
+
+
+def _of_acceptance(points: Sequence[Point], provenance: Provenance) -> Iterator[str]:
+    lengths = [(point, point.acceptance_length) for point in points if point.acceptance_length]
+    if forced := provenance.forced_acceptance_length:
+        if off := [p for p, length in lengths if abs(length / forced - 1) > FORCED_TOLERANCE]:
+            yield (
+                f"The acceptance length is not the forced {forced:.3g} at {_named(off)}: only "
+                "steps that have drafts are forced, and a short run is a small sample."
+            )
+    # A real prefill is no better here, since a sweep's own prompts are random tokens.
+    elif unreal := [point for point, _ in lengths if point.fidelity != "exact"]:
+        yield (
+            f"TPOT and tokens/s are not those of real traffic at {_named(unreal)}: drafts were "
+            "accepted or rejected on a context that is not real text. Replay recorded prompts, "
+            "or force your traffic's acceptance length with vLLM's synthetic_acceptance_length."
+        )
+
+
+def _of_forcing(provenance: Provenance) -> Iterator[str]:
+    if forced := provenance.forced_acceptance_length:
+        yield f"vLLM forces an acceptance length of {forced:.3g}, whatever the cache holds."
+    if routing := provenance.forced_routing:
+        yield f"vLLM forces the routing to experts ({routing}), whatever the cache holds."
+
+
+def _of_search(found: MaxBatch, points: Sequence[Point], target: float) -> Iterator[str]:
+    def is_doubtful(point: Point) -> bool:
+        low, high = point.tpot_ms_low or point.tpot_ms, point.tpot_ms_high or point.tpot_ms
+        if point.batch > found.batch:
+            return low <= target and not point.preemptions
+        return high > target
+
+    if doubtful := [p for p in points if p.context == found.context and is_doubtful(p)]:
+        batches = " or ".join(str(point.batch) for point in doubtful)
+        yield (
+            f"The largest batch at context {found.context} is uncertain: batch {batches} may "
+            f"lie on the other side of {target:g} ms. A small --precision narrows that."
+        )
+
+
+def _named(points: Sequence[Point]) -> str:
+    if len(points) > 2:
+        return f"{len(points)} points"
+    return " and ".join(f"context {point.context}, batch {point.batch}" for point in points)

@@ -1,0 +1,64 @@
+"""What to measure. The commands' flags have the same meanings and defaults."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+DEFAULT_COMPARE_COUNT = 8
+# With a precision to reach. Fewer repeats agree by luck too often.
+MIN_PRECISE_REPEATS, MAX_PRECISE_REPEATS = 5, 30
+
+Length: TypeAlias = Annotated[int, Field(ge=2)]
+Count: TypeAlias = Annotated[int, Field(ge=1)]
+Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+# A name, or an object with a name and options, as the connector's `strategy` key takes it.
+StrategyChoice: TypeAlias = str | dict[str, JsonValue]
+
+
+class EngineConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str | Path | None = None  # None where a `--config` file among the flags names it
+    engine_flags: Sequence[str] = ()
+    verbose: bool = False
+
+
+class TimingConfig(EngineConfig):
+    output_len: Length = 32
+    json_path: str | Path | None = None
+    html_path: str | Path | None = None
+
+
+class BenchConfig(TimingConfig):
+    """Every batch at every context."""
+
+    contexts: Sequence[Length] = Field((1024,), min_length=1)
+    batches: Sequence[Count] = Field((1,), min_length=1)
+    strategy: StrategyChoice = "random"
+    max_tpot_ms: Positive | None = None
+    repeats: Count = 3
+    precision: Positive | None = None  # in percent
+    csv_path: str | Path | None = None
+
+
+class PromptsConfig(EngineConfig):
+    prompts: str | Path
+    context: Length | None = None
+    count: Count | None = None
+
+
+class CompareConfig(PromptsConfig, TimingConfig):
+    """The prompts as one batch, with a real prefill and with each strategy."""
+
+    strategies: Sequence[StrategyChoice] = ()  # every installed one, if empty
+    recording: str | Path | None = None
+    tolerance: Positive = 5.0  # in percent
+    repeats: int = Field(5, ge=2)
+
+
+class RecordConfig(PromptsConfig):
+    """The prompts to add to the recording in `out`."""
+
+    out: str | Path

@@ -1,0 +1,173 @@
+"""What a measurement returns, and what its JSON holds. docs/measuring.md explains each field.
+
+A field with a default may be missing from a file of format 1. Fields are never removed or renamed.
+"""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+# 1 has no `format_version`, and its steps include vLLM's output processing.
+FORMAT_VERSION = 2
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Provenance(Model):
+    """What a result was measured on."""
+
+    model: str
+    engine_flags: str = ""
+    dtype: str
+    seed: int | None = None
+    hardware: str
+    kvfill: str
+    vllm: str
+    torch: str
+    python: str
+    date: str
+    devices: int | None = None
+    tensor_parallel_size: int | None = None
+    pipeline_parallel_size: int | None = None
+    data_parallel_size: int | None = None
+    decode_context_parallel_size: int | None = None
+    expert_parallel: bool | None = None
+    max_model_len: int | None = None
+    kv_cache_tokens: int | None = None
+    kv_cache_dtype: str | None = None
+    attention_backend: str | None = None
+    cuda_graph_mode: str | None = None
+    async_scheduling: bool | None = None
+    num_speculative_tokens: int | None = None
+    forced_acceptance_length: float | None = None
+    forced_routing: str | None = None
+
+
+class Result(Model):
+    format_version: int = FORMAT_VERSION
+    warnings: list[str] = []
+
+
+class Point(Model):
+    """One batch at one context, over all its repeats."""
+
+    context: int
+    batch: int
+    tpot_ms: float
+    tokens_per_s: float
+    tokens_per_s_per_user: float
+    step_ms_median: float
+    step_ms_p90: float
+    step_ms_p99: float
+    spread: float | None = None
+    timed_steps: int
+    admission_ms: float
+    fill_ms: float
+    prefilled_tokens: int
+    preemptions: int
+    fidelity: str | None = None
+    requested_context: int | None = None
+    tpot_ms_median: float | None = None
+    tpot_ms_mean: float | None = None
+    tpot_ms_low: float | None = None
+    tpot_ms_high: float | None = None
+    repeat_tpot_ms: list[float] = []
+    noisy: bool | None = None
+    device_step_ms: float | None = None
+    acceptance_length: float | None = None
+    accepted_tokens: int | None = None
+    drafted_tokens: int | None = None
+
+
+class Skipped(Model):
+    context: int
+    batch: int
+    reason: str
+    largest_batch: int | None = None  # A CSV of format 1 lacks it.
+
+
+class MaxBatch(Model):
+    """The largest batch that was measured under the target at one context."""
+
+    context: int
+    batch: int
+    tpot_ms: float | None = None
+    limited_by: str
+
+
+class BenchProvenance(Provenance):
+    strategy: dict[str, Any]
+    output_len: int
+    repeats: int
+    precision: float | None = None
+    max_tpot_ms: float | None = None
+
+
+class BenchResult(Result):
+    """A sweep. It is not `complete` if it was cut short."""
+
+    complete: bool | None = None
+    points: list[Point]
+    skipped: list[Skipped]
+    max_batch: list[MaxBatch]
+    provenance: BenchProvenance
+
+
+class Change(Model):
+    """A relative change against real prefill, with its 95% interval."""
+
+    estimate: float
+    low: float
+    high: float
+    measurable: bool
+
+
+class Outcome(Model):
+    """One strategy, or the real prefill, over all rounds of a comparison."""
+
+    ttft_ms: float
+    tpot_ms: float
+    step_ms: float
+    tpot_change: Change | None
+    step_change: Change | None
+    token_agreement: float
+    accepted_tokens: int | None
+    drafted_tokens: int | None
+    distinct_experts: float | None
+    non_finite_logits: int | None
+    prefilled_tokens: int
+    preemptions: int
+    fidelity: str | None
+    within_tolerance: bool | None = None
+    tpot_ms_median: float | None = None
+    tpot_ms_mean: float | None = None
+    repeat_tpot_ms: list[float] = []
+    device_step_ms: float | None = None
+    acceptance_length: float | None = None
+
+
+class CompareProvenance(Provenance):
+    strategies: list[dict[str, Any]]
+    prompts: str
+    prompt_tokens: list[int]
+    output_len: int
+    repeats: int
+
+
+class CompareResult(Result):
+    """A comparison. The first of `runs` is the real prefill."""
+
+    complete: bool | None = None
+    runs: dict[str, Outcome]
+    recommended: str | None
+    tolerance: float
+    provenance: CompareProvenance
+
+
+class RecordResult(Result):
+    """How many prompts were recorded, and how many the folder now holds."""
+
+    recorded: int
+    total: int

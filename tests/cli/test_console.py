@@ -1,0 +1,37 @@
+import os
+
+from kvfill.cli import console
+from kvfill.cli.console import engine_screen, print_table
+from kvfill.measure.reports import report_of
+from kvfill.measure.reports.layout import Table
+from tests.support.scripted import ScriptedBackend, sweep
+
+
+def test_text_stays_text(capsys):
+    hostile = "[red]x[/red]\x1b[2J"
+    print_table(Table([hostile], [[hostile]]))
+    assert capsys.readouterr().out.count("[red]x[/red]\\x1b[2J") == 2
+
+
+def printed_at(width, monkeypatch, capsys):
+    monkeypatch.setattr(console, "UNLIMITED_WIDTH", width)
+    headings = report_of(sweep(ScriptedBackend())).table.headings
+    row = ["131040*", "256*", "109", "1.5%", "110", "12345", "9.21", *["109"] * 3, "1190", "5.19"]
+    print_table(Table(headings, [[*row, "synthetic"]], 0))
+    *above, shown = capsys.readouterr().out.splitlines()
+    assert shown.split() == [*row, "synthetic"]
+    assert sorted(" ".join(above).split()) == sorted(" ".join(headings).split())
+    return shown
+
+
+def test_a_table_fits_80_columns_and_no_width_cuts_a_number(monkeypatch, capsys):
+    assert len(printed_at(80, monkeypatch, capsys)) <= 80
+    assert len(printed_at(40, monkeypatch, capsys)) > 40
+
+
+def test_the_engines_output_is_hidden_and_the_descriptors_come_back(capfd):
+    before = os.listdir("/proc/self/fd")
+    with engine_screen(verbose=False):
+        os.write(1, b"hidden")
+    os.write(1, b"shown")
+    assert (capfd.readouterr().out, os.listdir("/proc/self/fd")) == ("shown", before)

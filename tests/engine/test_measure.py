@@ -1,0 +1,180 @@
+"""The Python API, warnings from every worker, and the released command lines."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from kvfill.measure import load
+from tests.support.engines import flags_for, write_prompts
+from tests.support.processes import ENGINE_ENVIRONMENT, ROOT, in_process, kvfill
+from tests.support.scripted import RELEASED
+from tests.support.tokens import prompt_of
+
+pytestmark = pytest.mark.engine
+
+STATE = """
+import os, sys
+def state():
+    descriptors = {n: os.path.realpath(f"/proc/self/fd/{n}") for n in range(64)}
+    return dict(os.environ), descriptors, "vllm" in sys.modules
+before = state()
+"""
+SECOND_CALL = """
+from kvfill import measure
+folder = measure.RecordConfig(
+    model=config.model, engine_flags=config.engine_flags, prompts="p.jsonl", out="recording"
+)
+assert measure.record(folder) == measure.RecordResult(recorded=1, total=1)
+assert state() == before
+"""
+
+
+def test_the_documented_script_runs_and_leaves_its_process_fit_for_another_call(tiny, tmp_path):
+    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1]
+    assert len(script.splitlines()) <= 10
+    script = re.sub(r'model = "[^"]*"', f"model = {str(tiny('llama'))!r}", script)
+    write_prompts(tmp_path / "p.jsonl", [prompt_of(40)])
+    (tmp_path / "sweep.py").write_text(STATE + script + SECOND_CALL)
+    environment = os.environ | ENGINE_ENVIRONMENT
+    del environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
+    done = subprocess.run(
+        [sys.executable, "sweep.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    points = load(tmp_path / "results.json").points
+    assert [(p.context, p.batch, p.prefilled_tokens) for p in points] == [
+        (context, batch, 0) for context in (512, 2048) for batch in (1, 4)
+    ]
+    shown = [f"{point.context} {point.batch} {point.tpot_ms:.1f} ms" for point in points]
+    assert done.stdout.splitlines()[-5:] == ["[4/4] Measured", *shown]
+
+
+def silence_logging():
+    import logging
+
+    os.environ.update(VLLM_CONFIGURE_LOGGING="0", VLLM_LOGGING_LEVEL="ERROR")
+    logging.disable()
+
+
+def test_every_ranks_warnings_reach_the_result_with_logging_off(tiny, tmp_path):
+    done = kvfill(
+        *("bench", "vllm", "serve", tiny("llama"), "--port", "8000", "--host", "localhost"),
+        *("--strategy", "tests.support.worried:Worried", "--json", tmp_path / "r.json"),
+        *flags_for("llama", "-tp", "2", "--output-len", "8", "--repeats", "1"),
+        before=silence_logging,
+    )
+    assert done.code == 0, done.err
+    result = load(tmp_path / "r.json")
+    assert sorted(result.warnings) == ["from rank 0", "from rank 1", "from the scheduler"]
+    assert [(done.out + done.err).count(warning) for warning in result.warnings] == [1, 1, 1]
+    assert done.err.count("has a use for them: --port, --host\n") == 1
+    assert (result.provenance.devices, result.provenance.tensor_parallel_size) == (2, 2)
+
+
+def provenance_with_forced_routing(model):
+    """No step is run: vLLM's CPU kernel for MoE refuses simulated routes."""
+    from kvfill.log import WarningCollector
+    from kvfill.measure.backends.engine_args import EngineFlags
+    from kvfill.measure.backends.in_process import running_engine
+    from kvfill.measure.backends.provenance import provenance_of
+
+    os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
+    flags = EngineFlags(str(model), flags_for("moe"))
+    with running_engine(flags, "random", WarningCollector(), print) as engine:
+        return provenance_of(engine, flags)
+
+
+def test_forced_routing_is_recognised(tiny):
+    assert (
+        in_process(provenance_with_forced_routing, tiny("moe")).forced_routing == "uniform_random"
+    )
+
+
+def work_in(folder):
+    os.chdir(folder)
+    sys.path.append(str(folder))
+
+
+def shape_of(content):
+    """Every path to a value in some JSON."""
+    if not isinstance(content, dict | list):
+        return {()}
+    items = content.items() if isinstance(content, dict) else (("[]", item) for item in content)
+    return {(key, *path) for key, value in items for path in shape_of(value)}
+
+
+def exit_code(folder, arguments):
+    try:
+        return kvfill(*arguments, before=partial(work_in, folder)).code
+    except SystemExit as stop:
+        return stop.code
+
+
+def test_the_released_command_lines_and_plugin_still_work(tiny, tmp_path):
+    """Each line of commands.txt is an exit code of that release, and the command that gave it."""
+    for name in ("prompts.jsonl", "released_plugin.py"):
+        shutil.copy(RELEASED / name, tmp_path)
+    (tmp_path / "model").symlink_to(tiny("llama"))
+    for line in (RELEASED / "commands.txt").read_text().splitlines():
+        code, _, *arguments = shlex.split(line)
+        assert exit_code(tmp_path, arguments) == int(code), line
+    for name in ("bench.json", "compare.json"):
+        old, new = (json.loads((folder / name).read_text()) for folder in (RELEASED, tmp_path))
+        assert shape_of(old) <= shape_of(new)
+    old, new = load(RELEASED / "bench.json"), load(tmp_path / "bench.json")
+    for field in ("context", "batch", "timed_steps", "fidelity"):
+        assert [getattr(p, field) for p in new.points] == [getattr(p, field) for p in old.points]
+    assert [found.batch for found in new.max_batch] == [found.batch for found in old.max_batch]
+    assert new.provenance.engine_flags == old.provenance.engine_flags
+
+
+@pytest.mark.both_engines
+def test_record_bench_and_compare_work_together(tiny, tmp_path):
+    prompts = ["--prompts", write_prompts(tmp_path / "p.jsonl", [prompt_of(40)])]
+    replay = json.dumps({"name": "replay", "path": str(tmp_path / "recording")})
+    timing = ["--output-len", "4", "--repeats", "2", "--strategy", replay, "--json"]
+    for command, *arguments in [
+        ["record", *prompts, "--out", tmp_path / "recording"],
+        ["bench", "--context", "40", *timing, tmp_path / "bench.json"],
+        ["compare", *prompts, *timing, tmp_path / "compare.json"],
+    ]:
+        done = kvfill(command, tiny("llama"), *arguments, *flags_for("llama"))
+        assert done.code == 0, done.err
+    (point,) = load(tmp_path / "bench.json").points
+    assert (point.fidelity, point.prefilled_tokens, point.fill_ms > 0) == ("exact", 0, True)
+    real, replayed = load(tmp_path / "compare.json").runs.values()
+    assert (real.prefilled_tokens, replayed.prefilled_tokens) == (39, 0)
+    assert (replayed.token_agreement, replayed.non_finite_logits) == (1, 0)
+
+
+def dfly_refusal(connector):
+    """DFly checks the connector, then LoRA. So a refusal of LoRA shows that the first passed."""
+    from vllm.models.hy_v4.common import dfly_speculator
+
+    from kvfill.core.vllm.offline import offline_transfer_config
+
+    transfer = offline_transfer_config("random")
+    transfer.kv_connector = connector or transfer.kv_connector
+    config = SimpleNamespace(
+        cache_config=SimpleNamespace(cache_dtype="auto"),
+        speculative_config=SimpleNamespace(kv_cache_dtype=None),
+        kv_transfer_config=transfer,
+        lora_config=object(),
+    )
+    with pytest.raises(ValueError, match="DFly") as refused:
+        dfly_speculator.HYV4DFlySpeculator.__init__(None, config, None)
+    return str(refused.value)
+
+
+@pytest.mark.latest_only
+def test_a_model_that_admits_connectors_by_name_admits_the_commands():
+    assert "only with NixlConnector" in in_process(dfly_refusal, "KVFillConnector")
+    assert "LoRA" in in_process(dfly_refusal, None)

@@ -1,0 +1,95 @@
+"""A server's command line, pasted."""
+
+import json
+import os
+import shlex
+
+import pytest
+
+from kvfill.cli.main import build_parser, with_model_first
+from kvfill.errors import KVFillError
+from kvfill.measure.backends.engine_args import EngineFlags
+from kvfill.measure.backends.provenance import WorkerInfo, hardware
+from kvfill.measure.prompts.files import read_prompt_file
+from kvfill.measure.prompts.tokenize import tokenize
+
+
+@pytest.fixture
+def flags_of(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "llama").symlink_to(tiny("llama"))
+
+    def flags_of(line):
+        words = with_model_first(["bench", *shlex.split(line)])
+        args, unknown = build_parser().parse_known_args(words)
+        return EngineFlags(args.model, unknown)
+
+    return flags_of
+
+
+@pytest.mark.parametrize("start", ["llama", "vllm serve llama", "vllm serve --model llama"])
+def test_the_front_ends_flags_are_left_out(start, flags_of):
+    flags = flags_of(
+        f"{start} --host 0.0.0.0 --port=8000 --max_model_len=2k --api-key secret secret "
+        "--enable-auto-tool-choice --tool_call_parser hermes -cc.mode=0 --max-logprobs -1 --batch 4"
+    )
+    assert flags.left_out == [
+        *("--host", "--port", "--api-key", "--enable-auto-tool-choice", "--tool-call-parser")
+    ]
+    assert flags.shown == ["--max_model_len=2k", "-cc.mode=0", "--max-logprobs", "-1"]
+    assert (flags.model, flags.args.max_model_len, flags.args.max_logprobs) == ("llama", 2000, -1)
+
+
+@pytest.mark.parametrize("line", ["--config serve.yaml", "llama --config=serve.yaml"])
+def test_a_config_file_is_read_and_the_command_line_wins(line, flags_of, tmp_path):
+    text = "model: llama\n\nport: 8000\napi-key: [secret]\nmax_num_seqs: 7\nseed: 1\n"
+    (tmp_path / "serve.yaml").write_text(text, "utf-8-sig", newline="\r\n")
+    flags = flags_of(f"{line} --seed 2")
+    assert (flags.model, flags.args.max_num_seqs, flags.args.seed) == ("llama", 7, 2)
+    assert flags.left_out == ["--port", "--api-key"]
+    assert " ".join(flags.shown) == "--max_num_seqs 7 --seed 1 --seed 2"
+
+
+def test_the_servers_chat_template_is_used(flags_of, tmp_path):
+    (tmp_path / "chat.jinja").write_text("w9 {{ extra }} {{ messages[0].content }}")
+    messages = [{"role": "user", "content": "w20"}]
+    (tmp_path / "p.jsonl").write_text(json.dumps({"messages": messages}))
+    kwargs = """--default-chat-template-kwargs '{"extra": "w8"}'"""
+    flags = flags_of(f"llama --chat-template chat.jinja {kwargs}")
+    file = read_prompt_file(tmp_path / "p.jsonl")
+    assert (tokenize(file, flags, None, None, 0, print), flags.left_out) == ([[9, 8, 20]], [])
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "message"),
+    [
+        ("llama --port 1 --bogus", "", "unrecognized arguments: --bogus"),
+        ("llama -dp 2", "", "one engine"),
+        ("llama --chat-template missing.jinja", "", "missing.jinja"),
+        ("llama --config missing.yaml", "", "cannot read missing.yaml"),
+        ("llama --config serve.yaml", "", "serve.yaml must hold flags and values"),
+        ("llama --config serve.yaml", "a: [", "vLLM cannot read serve.yaml"),
+        ("llama --config serve.yaml", "a: " + "[" * 5000, "serve.yaml is nested too deeply"),
+        ("llama --config serve.yaml", "#" * (2 << 20), "the limit is 1 MiB"),
+        ("--config serve.yaml", "port: 1", "no model is given"),
+    ],
+    ids=lambda value: value[:25],
+)
+def test_mistakes_are_named(line, config, message, flags_of, tmp_path):
+    (tmp_path / "serve.yaml").write_text(config)
+    with pytest.raises(KVFillError, match=message):
+        flags_of(line)
+
+
+def test_provenance_holds_no_token(flags_of):
+    flags = flags_of("llama --hf-token secret --hf_token=secret --hf-tok secret --dtype half")
+    assert " ".join(flags.shown) == (
+        "--hf-token REDACTED --hf_token=REDACTED --hf-tok REDACTED --dtype half"
+    )
+
+
+def test_hardware_counts_the_devices_that_workers_use(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    assert hardware([WorkerInfo("NVIDIA H100", set(), "FULL")] * 2).startswith("2 x NVIDIA H100; ")

@@ -1,0 +1,58 @@
+"""A backend whose token events follow a script, for checking timers and sweeps."""
+
+import numpy as np
+
+from kvfill.measure import BenchConfig, load
+from kvfill.measure.backend import DraftEvent, EngineInfo, Run, TokenEvents
+from kvfill.measure.progress import ignore
+from kvfill.measure.sweep import Sweep
+from kvfill.measure.workload import Workload
+from tests.support.processes import ROOT
+
+RELEASED = ROOT / "tests/data/release-0.1.0"
+
+
+def run_of(events, **fields):
+    """`events` are (request, time in ms, number of tokens)."""
+    request, time_ms, num_tokens = map(
+        np.array, zip(*sorted(events, key=lambda e: e[1]), strict=True)
+    )
+    fields.setdefault("token_ids", [[] for _ in range(request.max() + 1)])
+    return Run(events=TokenEvents(request, time_ms / 1000, num_tokens), **fields)
+
+
+class ScriptedBackend:
+    """`step_ms(batch)` is asked once for each run."""
+
+    def __init__(
+        self, step_ms=lambda batch: 5.0, fits=15, drafts=0, accepts=0, fidelity="synthetic"
+    ):
+        self.info = EngineInfo(4096, "the model", 512, 0, 2048, drafts)
+        self.step_ms, self.fits, self.accepts, self.fidelity = step_ms, fits, accepts, fidelity
+        self.runs = []
+
+    def exceeded_limit(self, shape):
+        return "the KV cache" if sum(shape.prompt_lengths.values()) > self.fits else None
+
+    def warnings(self):
+        return []
+
+    def run(self, prompts, output_len):
+        batch, drafts = len(prompts), self.info.num_speculative_tokens
+        self.runs.append((len(prompts[0]), batch))
+        steps = -(-output_len // (1 + self.accepts))
+        times = 100 + self.step_ms(batch) * np.arange(steps)
+        return run_of(
+            [(request, time, 1 + self.accepts) for time in times for request in range(batch)],
+            drafts=[DraftEvent(t / 1000, batch * drafts, batch * self.accepts) for t in times],
+            fidelities={self.fidelity} - {None},
+        )
+
+
+def sweep(backend, on_progress=ignore, provenance=None, **settings):
+    config = BenchConfig(**{"contexts": [8]} | settings)
+    shared = config.model_dump(include={"output_len", "repeats", "precision", "max_tpot_ms"})
+    described = load(RELEASED / "bench.json").provenance
+    described = described.model_copy(update=shared | (provenance or {}))
+    workload = Workload(backend.info, config.output_len)
+    return Sweep(backend, workload, config, described, on_progress).run()
