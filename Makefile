@@ -89,8 +89,9 @@ $(LATEST)/has-vllm-$(LATEST_VLLM): scripts/make_env.py tests/support/interpreted
 	$(PYTHON) scripts/make_env.py $(if $(GPU),gpu,interpreted) $(LATEST_VLLM) $(LATEST)
 	touch $@
 
+# `vllm bench serve` reads a prompt file with pandas.
 $(LATEST)/has-kvfill: $(LATEST)/has-vllm-$(LATEST_VLLM) pyproject.toml
-	$(INSTALL) $(LATEST)/bin/pip install --quiet --editable ".[test]" --editable examples/outliers
+	$(INSTALL) $(LATEST)/bin/pip install --quiet --editable ".[test]" --editable examples/outliers pandas
 	touch $@
 
 $(SCHEDULER)/has-vllm: scripts/make_env.py
