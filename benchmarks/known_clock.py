@@ -22,8 +22,8 @@ from kvfill.measure.workload import Workload
 from tests.support.known_clock import FLAGS, Device
 
 TINY_LLAMA = Path(__file__).parents[1] / "tests/data/tiny-models/llama.json"
-BATCHES = (1, 4, 16, 64, 128, 256, 512, 1024)
-STEP_MS, CONTEXT, OUTPUT_LEN, REPEATS = 5.0, 256, 128, 5
+BATCHES = (1, 4, 16, 32, 64, 256, 1024)
+STEP_MS, CONTEXT, OUTPUT_LEN, REPEATS = 5.0, 256, 128, 3
 # What vLLM calls on the connector in a step that admits no request.
 HOOKS = (
     *("build_connector_meta", "bind_connector_metadata", "start_load_kv", "wait_for_save"),
