@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from kvfill import __version__
-from kvfill.cli.commands import bench, check, compare, inspect, record, strategies
+from kvfill.cli.commands import bench, check, compare, convert, inspect, record, strategies
 from kvfill.errors import KVFillError
 from kvfill.measure.signals import Terminated, raising_on_termination
 from kvfill.text import one_line
@@ -30,7 +30,7 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"kvfill {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (bench, compare, record, inspect, strategies, check):
+    for module in (bench, compare, record, convert, inspect, strategies, check):
         # With abbreviations, an engine flag could be taken for one of ours.
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],

@@ -49,9 +49,24 @@ def of_comparison(
             yield f"{name}: {outcome.prefilled_tokens} tokens were really prefilled."
         if "tiled" in (outcome.fidelity or ""):
             yield f"{name}: some prompts are not in the recording, so their KV was tiled."
+        if outcome.fidelity == "exact":
+            yield from of_exactness(name, outcome.agrees_with_prefill)
     if any(outcome.preemptions for outcome in (real, *filled.values())):
         yield "Preemptions cut the timing short: lower --count."
     yield from _of_forcing(provenance)
+
+
+def of_exactness(name: str, agrees: bool | None) -> Iterator[str]:
+    if agrees is None:
+        yield (
+            f"{name} was not checked against a real prefill: that needs room for two more tokens, "
+            "and finite logprobs."
+        )
+    elif not agrees:
+        yield (
+            f"{name} IS NOT EXACT: after a replay, the next token's logprobs differ from a real "
+            "prefill's by more than this engine's own rounding."
+        )
 
 
 def _of_interruptions(point: Point) -> Iterator[str]:

@@ -9,6 +9,7 @@ from kvfill.core.recording.reader import Recording
 from kvfill.core.vllm.real_prefill import parse_offline_config
 from kvfill.errors import KVFillError
 from kvfill.measure.config import CompareConfig, StrategyChoice
+from kvfill.plugins import Strategy
 from kvfill.plugins.discovery import discover, find_strategy
 from kvfill.strategies.replay import Replay
 
@@ -21,11 +22,13 @@ class Chosen(NamedTuple):
 
 def check_choice(choice: StrategyChoice) -> Chosen:
     strategy = parse_offline_config({"strategy": choice}).strategy
-    recording = None
-    if isinstance(strategy, Replay):
-        recording = Recording(Path(strategy.options.path).expanduser())
     fills_any_prompt = bool(strategy.fidelities() - {"exact"})
-    return Chosen(describe_strategy(strategy, choice), not fills_any_prompt, recording)
+    return Chosen(describe_strategy(strategy, choice), not fills_any_prompt, recording_of(strategy))
+
+
+def recording_of(strategy: Strategy) -> Recording | None:
+    replays = isinstance(strategy, Replay)
+    return Recording(Path(strategy.options.path).expanduser()) if replays else None
 
 
 def replay_of(folder: str | Path) -> StrategyChoice:

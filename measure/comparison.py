@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from kvfill.errors import KVFillError
 from kvfill.measure import caveats
 from kvfill.measure.backend import Backend, Run
+from kvfill.measure.backends.exactness import ExactnessCheck
 from kvfill.measure.backends.in_process import InProcessEngine
 from kvfill.measure.backends.probes import Probed, run_probed
 from kvfill.measure.config import CompareConfig, StrategyChoice
@@ -49,6 +50,7 @@ class Comparison:
         self._provenance = provenance
         self._speculative = engine.info.num_speculative_tokens > 0
         self._probed: dict[str, Probed] = {}
+        self._agrees: dict[str, bool | None] = {}
         self._runs: dict[str, list[Run]] = {name: [] for name in self._choices}
         self._timings: dict[str, list[Timing]] = {name: [] for name in self._choices}
 
@@ -70,11 +72,19 @@ class Comparison:
                     output_len = self._config.output_len
                     self._probed[name] = run_probed(self._engine, self._prompts, output_len)
                 done += 1
+            if not repeat:
+                self._check_exactness()
             if 2 <= repeat < repeats:  # An interval needs two rounds.
                 on_progress(Progress(f"Round {repeat}", done, total, self._result(repeat)))
         result = self._result(repeats)
         on_progress(Progress("Compared", done, total, result))
         return result
+
+    def _check_exactness(self) -> None:
+        exact = [name for name in self._filled if self._probed[name].run.fidelities == {"exact"}]
+        if exact:
+            check = ExactnessCheck(self._engine, self._prompts)
+            self._agrees = {name: check.agrees(self._choices[name]) for name in exact}
 
     def _time(self, name: str) -> None:
         # The same length for all, so that every run times the same stretch of output where it can.
@@ -143,4 +153,5 @@ class Comparison:
             repeat_tpot_ms=tpots,
             device_step_ms=pooled(timings).device_step_ms,
             acceptance_length=pooled(timings).acceptance_length if speculative else None,
+            agrees_with_prefill=self._agrees.get(name),
         )

@@ -118,16 +118,30 @@ def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
     require_count(prompts, config.count, file)
 
     from kvfill.core.recording.folder import RecordingFolder
+    from kvfill.measure import caveats
+    from kvfill.measure.backends.exactness import ExactnessCheck, sample_of
     from kvfill.measure.backends.in_process import running_engine
     from kvfill.measure.backends.recording import record_prompts
     from kvfill.plugins.discovery import PREFILL
+    from kvfill.strategies.replay import Replay
 
     with (
         RecordingFolder(Path(config.out).expanduser()) as folder,
         running_engine(flags, PREFILL, warnings, on_progress) as engine,
     ):
         recorded = record_prompts(engine, folder, prompts, on_progress)
-        return RecordResult(recorded=recorded, total=len(folder), warnings=engine.warnings())
+        folder.flush()
+        on_progress(Progress("Checking a replay against a real prefill"))
+        # The new files were hashed as they were written, and the others as they were kept.
+        choice = {"name": Replay.name, "path": str(folder.folder), "verify": False}
+        agrees = ExactnessCheck(engine, sample_of(prompts)).agrees(choice)
+        warnings_found = [*engine.warnings(), *caveats.of_exactness("The recording", agrees)]
+        return RecordResult(
+            recorded=recorded,
+            total=len(folder),
+            agrees_with_prefill=agrees,
+            warnings=warnings_found,
+        )
 
 
 def _engine_flags(config: EngineConfig, on_progress: OnProgress) -> EngineFlags:

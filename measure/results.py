@@ -146,6 +146,7 @@ class Outcome(Model):
     repeat_tpot_ms: list[float] = []
     device_step_ms: float | None = None
     acceptance_length: float | None = None
+    agrees_with_prefill: bool | None = None
 
 
 class CompareProvenance(Provenance):
@@ -171,3 +172,4 @@ class RecordResult(Result):
 
     recorded: int
     total: int
+    agrees_with_prefill: bool | None = None

@@ -9,6 +9,8 @@ def is_within(outcome: Outcome, real: Outcome, tolerance: float) -> bool:
     """Whether its speed, and what is known to drive speed, are all close to real prefill's."""
     if outcome.tpot_change is None or outcome.non_finite_logits or outcome.prefilled_tokens:
         return False
+    if outcome.agrees_with_prefill is False:
+        return False
     drivers = (
         (outcome.accepted_tokens, real.accepted_tokens),
         (outcome.distinct_experts, real.distinct_experts),

@@ -48,9 +48,9 @@ def random_prompts(vocab: int, context: int, count: int, seed: Sequence[int]) ->
 
 def recorded_prompts(recording: Recording, context: int, most: int) -> list[list[int]]:
     """Distinct recorded prompts that replay exactly when they are cut to this length."""
-    cuttable = not recording.manifest.has_state
     found: dict[bytes, None] = {}
     for prompt in recording.manifest.prompts:
+        cuttable = recording.manifest.can_cut(prompt)
         if len(found) < most and (
             prompt.tokens >= context if cuttable else prompt.tokens == context
         ):

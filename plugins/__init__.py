@@ -4,6 +4,7 @@ from kvfill.errors import StrategyError
 from kvfill.log import logger
 from kvfill.plugins.hooks import hookimpl
 from kvfill.plugins.inputs import Cache, Fidelity, Layer, Offer, Pages, Request
+from kvfill.plugins.recording import Recording
 from kvfill.plugins.strategy import BankStrategy, RawStrategy, Strategy, StrategyOptions
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Offer",
     "Pages",
     "RawStrategy",
+    "Recording",
     "Request",
     "Strategy",
     "StrategyError",

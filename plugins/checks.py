@@ -103,7 +103,8 @@ def ask_locations(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     with blamed_on(strategy, "locate"):
         which, offsets = strategy.locate(layers, pages)
-        _expect(which, INDICES, (len(pages),), "the buffer indices")
+        rows = (len(layers),) if getattr(which, "ndim", 1) == 2 else ()
+        _expect(which, INDICES, (*rows, len(pages)), "the buffer indices")
         _expect(offsets, INDICES, (len(layers), len(pages)), "the offsets")
         if int(which.min()) < 0 or int(which.max()) >= len(buffer_sizes):
             raise BrokenContractError("a page names a buffer that does not exist")

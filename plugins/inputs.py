@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import torch
 
+from kvfill.core.cache.page_format import LayerKind, PageFormat
 from kvfill.plugins.hashing import key_of, key_of_long, scramble
 
 Fidelity = Literal["exact", "tiled", "synthetic"]
-LayerKind = Literal["attention", "mla", "indexer", "state", "ring"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +42,20 @@ class Layer:
     def key(self) -> int:
         """A hash of the name and the shard."""
         return key_of(f"{self.name}/{self.shard}".encode())
+
+
+def layer_of(name: str, page: PageFormat, shard: int = 0) -> Layer:
+    """What a strategy is told of a layer with this format."""
+    return Layer(
+        name=name,
+        kind=page.kind,
+        shape=tuple(page.shape),
+        dtype=page.codec.dtype,
+        key_channels=0 if page.kind == "state" else page.key_channels,
+        shard=shard,
+        encoding=page.model_dump(),
+        page_bytes=page.page_bytes,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

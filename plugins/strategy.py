@@ -1,6 +1,7 @@
 """The base classes of strategies. A strategy says what to write; it never touches the cache."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -43,6 +44,13 @@ class Strategy:
         """Called once when a request arrives, and once after each preemption."""
         return Offer(request.fillable)
 
+    def hold(self, offer: Offer) -> AbstractContextManager[object]:
+        """Entered just before vLLM may admit the request, and left once it is filled or put off.
+
+        Raise on entering if the offer no longer stands: the request then gets a real prefill.
+        """
+        return nullcontext()
+
     def start_worker(self, cache: Cache) -> None:
         """Prepare to fill. Raising here stops the engine's start."""
 
@@ -77,5 +85,8 @@ class RawStrategy(Strategy):
         raise NotImplementedError("it must define buffers()")
 
     def locate(self, layers: Sequence[Layer], pages: Pages) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each page's buffer `[len(pages)]` and its byte offsets `[len(layers), len(pages)]`."""
+        """Each page's buffer `[len(pages)]` and its byte offsets `[len(layers), len(pages)]`.
+
+        The buffers may also have a row for each layer.
+        """
         raise NotImplementedError("it must define locate()")

@@ -5,14 +5,18 @@ class TestMine(StrategyConformance):
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
+from os import PathLike
 from typing import Any, ClassVar
 
 import pytest
 import torch
 
+from kvfill.core.cache.page_format import LayerKind
 from kvfill.plugins import checks
-from kvfill.plugins.inputs import Cache, Layer, LayerKind, Pages, Request
+from kvfill.plugins.inputs import Cache, Layer, Pages, Request
 from kvfill.plugins.options import validate
+from kvfill.plugins.recording import Recording
 from kvfill.plugins.strategy import BankStrategy, RawStrategy, Strategy
 
 __all__ = ["StrategyConformance"]
@@ -54,6 +58,8 @@ class StrategyConformance:
 
     strategy: ClassVar[type[Strategy]]
     options: ClassVar[Mapping[str, Any]] = {}
+    recording: ClassVar[str | PathLike[str] | None] = None
+    """A recording's folder. Its layers and prompts then stand in for the kit's own."""
 
     def make_strategy(self) -> Strategy:
         """Override this where the options need files."""
@@ -61,7 +67,13 @@ class StrategyConformance:
 
     def make_layers(self, sample: str) -> list[Layer]:
         """One group's layers. Override this for a strategy that suits only certain layers."""
-        return SAMPLES[sample]
+        if self.recording is None:
+            return SAMPLES[sample]
+        layers = [layer for layer in self._cache().layers if _sample_of(layer) == sample]
+        if not layers:
+            pytest.skip(f"the recording has no {sample} layer")
+        span = layers[0].encoding["tokens_per_page"]
+        return [layer for layer in layers if layer.encoding["tokens_per_page"] == span]
 
     def test_offers_are_valid_and_repeatable(self) -> None:
         for length, generated in ((1, 0), (2, 0), (1, 9), (5000, 0), (100, 30)):
@@ -103,11 +115,20 @@ class StrategyConformance:
         same = torch.equal(self._fill(sample, pages), self._fill(sample, moved))
         assert same, "values depend on block IDs, which change from run to run"
 
+    def _cache(self) -> Cache:
+        return (
+            Cache(layers=[])
+            if self.recording is None
+            else Recording(self.recording).recorded_cache()
+        )
+
     def _pages(self, sample: str) -> Pages:
-        """Pages of three requests, with the keys that the strategy gives them."""
+        """Pages of a few requests, with the keys that the strategy gives them."""
         strategy = self.make_strategy()
         strategy.start_scheduler()
         requests = [Request(prompt=list(range(first, 200))) for first in range(3)]
+        if self.recording is not None:
+            requests += [Request(prompt=prompt) for prompt in Recording(self.recording).prompts[:3]]
         keys = torch.tensor([checks.ask_offer(strategy, request).key for request in requests])
         positions = torch.tensor([0] if sample == "mamba" else [0, 1, 2, 9000])
         return Pages(
@@ -120,10 +141,16 @@ class StrategyConformance:
         """What a new instance gives for these steps: a row for each page, over all the layers."""
         strategy, layers = self.make_strategy(), self.make_layers(sample)
         with checks.blamed_on(strategy, "start_worker"):
-            strategy.start_worker(Cache(layers=layers))
+            strategy.start_worker(replace(self._cache(), layers=layers))
         if not strategy.writes:
             return torch.empty(sum(map(len, steps)), 0)
         return torch.cat([torch.cat(_answers(strategy, layers, pages), dim=1) for pages in steps])
+
+
+def _sample_of(layer: Layer) -> str:
+    if layer.kind == "attention":
+        return "fp8" if layer.dtype.itemsize == 1 else "attention"
+    return "mamba" if layer.kind in ("state", "ring") else "mla"
 
 
 def _answers(strategy: Strategy, layers: list[Layer], pages: Pages) -> list[torch.Tensor]:
@@ -144,9 +171,11 @@ def _answers(strategy: Strategy, layers: list[Layer], pages: Pages) -> list[torc
             torch.stack(
                 [
                     buffers[i][at : at + layer.page_bytes]
-                    for i, at in zip(which, starts, strict=True)
+                    for i, at in zip(indices, starts, strict=True)
                 ]
             )
-            for layer, starts in zip(layers, offsets, strict=True)
+            for layer, indices, starts in zip(
+                layers, which.expand_as(offsets), offsets, strict=True
+            )
         ]
     return [checks.ask_values(strategy, layer, pages).flatten(1).double() for layer in layers]

@@ -1,13 +1,10 @@
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
 from pydantic import Field
 
-from kvfill.core.recording.errors import RecordingError
-from kvfill.core.recording.index import PromptIndex
-from kvfill.core.recording.reader import Recording
 from kvfill.plugins import (
     Cache,
     Fidelity,
@@ -15,8 +12,10 @@ from kvfill.plugins import (
     Offer,
     Pages,
     RawStrategy,
+    Recording,
     Request,
     Strategy,
+    StrategyError,
     StrategyOptions,
     hookimpl,
     logger,
@@ -35,70 +34,64 @@ class Replay(RawStrategy):
             description="For a prompt that was not recorded: repeat a recorded one's pages, or "
             "let the engine compute it.",
         )
+        max_computed_tokens: int = Field(
+            2048,
+            ge=0,
+            description="The most tokens that the engine computes after a recorded prefix, "
+            "where the prompt would otherwise be tiled.",
+        )
         verify: bool = Field(True, description="Check every byte's checksum at start-up.")
 
     options: Options
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._recording = Recording(Path(options.path).expanduser())
-        self._prompts = self._recording.manifest.prompts
-        if not self._prompts:
-            raise RecordingError(f"the recording in {options.path} holds no prompt")
+        self._recording = Recording(options.path)
+        if not self._recording.prompts:
+            raise StrategyError(f"the recording in {options.path} holds no prompt")
 
     def fidelities(self) -> set[Fidelity]:
         return {"exact", "tiled"} if self.options.on_miss == "tile" else {"exact"}
 
     def start_scheduler(self) -> None:
-        manifest = self._recording.manifest
-        tokens = map(self._recording.tokens, self._prompts)
-        self._index = PromptIndex(tokens, prefixes_match=not manifest.has_state)
-        page = max(page.tokens_per_page or 1 for rank in manifest.ranks for page in rank.values())
-        self._tileable = [i for i, prompt in enumerate(self._prompts) if prompt.tokens > page]
+        self._recording.start_serving()
+        self._tileable = self._recording.prompts_with_a_full_page()
         if not self._tileable and self.options.on_miss == "tile":
-            self._tileable = list(range(len(self._prompts)))
-            logger.warning(
-                "no recorded prompt fills a page of %d tokens, so tiled pages are partly zeros.",
-                page,
-            )
+            self._tileable = list(range(len(self._recording.prompts)))
+            logger.warning("no recorded prompt fills a page, so tiled pages are partly zeros.")
 
     def offer(self, request: Request) -> Offer:
         """The key is the recorded prompt's index, doubled, plus 1 if it is to be tiled."""
-        entry = None if request.adapter else self._index.find(request.prompt_bytes)
-        if entry is not None:
-            # What it has generated since is recomputed, so that the output stays exact.
-            return Offer(len(request.prompt) - 1, "exact", 2 * entry)
-        if self.options.on_miss == "prefill":
+        tiles = self.options.on_miss == "tile"
+        if prefix := None if request.adapter else self._recording.longest_prefix(request):
+            rest = len(request.prompt) - 1 - prefix.tokens
+            # What it has generated since is recomputed too, so that the output stays exact.
+            if not tiles or (rest < prefix.tokens and rest <= self.options.max_computed_tokens):
+                return Offer(prefix.tokens, "exact", 2 * prefix.prompt_index)
+        if not tiles:
             return Offer(0)
-        entry = self._tileable[request.key % len(self._tileable)]
-        return Offer(request.fillable, "tiled", 2 * entry + 1)
+        index = self._tileable[request.key % len(self._tileable)]
+        return Offer(request.fillable, "tiled", 2 * index + 1)
+
+    @contextmanager
+    def hold(self, offer: Offer) -> Iterator[None]:
+        index = (offer.key or 0) // 2
+        try:
+            with self._recording.hold(index):
+                yield
+        except ValueError:  # Its files have changed, so later requests are tiled from the others.
+            self._tileable = [other for other in self._tileable if other != index] or [index]
+            raise
 
     def start_worker(self, cache: Cache) -> None:
-        layers = {layer.name: layer.encoding for layer in cache.layers}
-        self._recording.check_suits(cache.rank, cache.identity(), layers)
-        self._files = self._recording.open_rank(cache.rank, self.options.verify)
-        self._row_of = {name: row for row, name in enumerate(layers)}
-        self._starts = torch.tensor(
-            [[file.tensors[name].start for file in self._files] for name in layers]
-        )
-        self._recorded_tokens = torch.tensor([prompt.tokens - 1 for prompt in self._prompts])
+        self._pages = self._recording.raw_pages(cache, self.options.verify)
 
     def buffers(self) -> Sequence[torch.Tensor]:
-        return [file.data for file in self._files]
+        return self._pages.buffers
 
     def locate(self, layers: Sequence[Layer], pages: Pages) -> tuple[torch.Tensor, torch.Tensor]:
-        entries, tiled = pages.keys // 2, pages.keys % 2
-        span = layers[0].encoding["tokens_per_page"]  # the same throughout a group
-        if span:
-            # Tiling leaves out the last page unless it is full. An exact request wraps too, but
-            # only in the unused end of a split block.
-            tokens = self._recorded_tokens[entries] + (1 - tiled) * (span - 1)
-            positions = pages.positions % (tokens // span).clamp_(min=1)
-        else:
-            positions = torch.zeros_like(entries)
-        rows = torch.tensor([[self._row_of[layer.name]] for layer in layers])
-        sizes = torch.tensor([[layer.page_bytes] for layer in layers])
-        return entries, self._starts[rows, entries].addcmul_(sizes, positions)
+        names = [layer.name for layer in layers]
+        return self._pages.locate(names, pages.keys // 2, pages.positions, tiled=pages.keys % 2)
 
 
 @hookimpl

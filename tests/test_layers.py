@@ -11,14 +11,25 @@ BASICS = ("torch", "kvfill.errors", "kvfill.log")
 CORE = (*BASICS, "numpy", "pydantic", "kvfill.plugins", "kvfill.core")
 RESULTS = ("kvfill.errors", "kvfill.text", "kvfill.measure")
 MEASURE = (*RESULTS, "kvfill.log", "numpy", "pydantic")
+PAGE_FORMAT = [f"core/cache/{name}.py" for name in ("numbers", "codec", "page_format")]
+
+
+def module_of(file):
+    return "kvfill." + file.removesuffix(".py").replace("/", ".")
+
+
+RECORDING = (*BASICS, *map(module_of, PAGE_FORMAT), "kvfill.core.recording")
 # The first folder that holds a file decides what it may import.
 ALLOWED = {
     "core/writer": (*BASICS, "numba", "llvmlite", "triton", "kvfill.core.writer"),
     "core/vllm": (*CORE, "vllm", "prometheus_client", "huggingface_hub"),
+    # What a recording is made of lies below the contract, whose reader uses it.
+    **dict.fromkeys(PAGE_FORMAT, ("torch", "pydantic", *map(module_of, PAGE_FORMAT))),
+    "core/recording": (*RECORDING, "numpy", "pydantic", "kvfill.text"),
     "core": CORE,
-    "plugins": (*BASICS, "pydantic", "pluggy", "pytest", "kvfill.plugins"),
-    "strategies": ("torch", "pydantic", "kvfill.plugins", "kvfill.core.recording"),
-    "measure/backends": (*MEASURE, "vllm", "torch", "kvfill.core"),
+    "plugins": (*RECORDING, "pydantic", "pluggy", "pytest", "kvfill.plugins"),
+    "strategies": ("torch", "pydantic", "kvfill.plugins"),
+    "measure/backends": (*MEASURE, "vllm", "torch", "kvfill.core", "kvfill.plugins"),
     "measure/reports": (*RESULTS, "jinja2", "matplotlib"),
     "measure": (*MEASURE, "kvfill.core", "kvfill.plugins", "kvfill.strategies"),
     "cli": (*RESULTS, "pydantic", "rich", "yaml", "kvfill.cli", "kvfill.core", "kvfill.plugins"),

@@ -31,13 +31,14 @@ def run(args: Namespace) -> None:
     from kvfill.cli.config_files import read_config
 
     config = _object(read_config(args.config), "the config")
+    engine_args = {key.replace("-", "_"): value for key, value in config.items()}
     for key in ("kv-transfer-config", "kv_transfer_config"):  # as in `vllm serve --config`
         if isinstance(inner := config.get(key, config), str):
             inner = parse_json(inner, key)
         config = _object(inner, key)
     if not config.keys() & set(TRANSFER_KEYS):
         config = {"kv_connector": "KVFillConnector", "kv_role": "kv_both", EXTRA: config}
-    if not _check_connector(config):
+    if not _check_connector(config, engine_args):
         raise KVFillError(
             f"'kv_connector' must be \"KVFillConnector\", not {config.get('kv_connector')!r}; to "
             f'use kvfill under the name "DecodeBenchConnector", add "{MODULE}": "kvfill"'
@@ -45,9 +46,11 @@ def run(args: Namespace) -> None:
     print(f"--kv-transfer-config {shlex.quote(json.dumps(config, default=str))}")
 
 
-def _check_connector(config: dict[str, Any]) -> bool:
+def _check_connector(config: dict[str, Any], engine_args: dict[str, Any]) -> bool:
     """Whether kvfill is, or is among, the connectors that this config names."""
     from kvfill.core.config import parse_config
+    from kvfill.core.recording.preflight import preflight
+    from kvfill.measure.choices import recording_of
     from kvfill.plugins.options import unknown_key
 
     for key in config:
@@ -62,11 +65,15 @@ def _check_connector(config: dict[str, Any]) -> bool:
         children = _object(extra, EXTRA).get("connectors")
         if not isinstance(children, list):
             raise KVFillError("MultiConnector needs a list of 'connectors'")
-        return sum(_check_connector(_object(child, "a connector")) for child in children) > 0
+        return (
+            sum(_check_connector(_object(child, "a connector"), engine_args) for child in children)
+            > 0
+        )
     if name == "KVFillConnector" and module not in (None, *OUR_MODULES):
         raise KVFillError(f'{MODULE!r} must be "kvfill", or be left out, not {module!r}')
     if name == "KVFillConnector" or (name == "DecodeBenchConnector" and module == "kvfill"):
-        parse_config(extra)
+        if recording := recording_of(parse_config(extra).strategy):
+            preflight(recording, engine_args)
         return True
     return False
 

@@ -22,7 +22,8 @@ def run(args: Namespace) -> None:
     manifest = recording.manifest
     layers = []
     for rank, recorded in enumerate(manifest.ranks):
-        recording.open_rank(rank, args.verify)
+        for _ in recording.open_each(rank, args.verify):
+            pass
         statistics = layer_statistics(recording, rank)
         layers += [
             {"rank": rank, "name": name, **layer.model_dump(), "statistics": statistics[name]}
@@ -32,7 +33,7 @@ def run(args: Namespace) -> None:
         "format_version": manifest.version,
         "source": manifest.source,
         "valid_for": manifest.valid_for,
-        "bytes": sum(file.bytes for prompt in manifest.prompts for file in prompt.files),
+        "bytes": sum(file.bytes for prompt in manifest.prompts for file in set(prompt.files)),
         "prompts": [{"id": prompt.id, "tokens": prompt.tokens} for prompt in manifest.prompts],
         "layers": layers,
         "verified": args.verify,
@@ -49,7 +50,9 @@ def _show(summary: dict[str, Any]) -> None:
     from kvfill.text import size_text
 
     lengths = [prompt["tokens"] for prompt in summary["prompts"]]
-    valid_for = {key: value for key, value in summary["valid_for"].items() if key != "model_config"}
+    valid_for = {
+        key: value for key, value in summary["valid_for"].items() if not isinstance(value, dict)
+    }
     for key in ("backend", "cpu_isa", "kernel_block_size"):
         found = {str(layer[key]) for layer in summary["layers"] if layer[key]}
         valid_for[key] = "/".join(sorted(found))

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from kvfill.cli import arguments
+from kvfill.errors import KVFillError
 from kvfill.measure.config import RecordConfig
 from kvfill.measure.jobs import run_record
 from kvfill.text import counted
@@ -24,3 +25,12 @@ def run(args: Namespace) -> None:
         result = run_record(arguments.config_from(args, RecordConfig), screen.show)
     recorded = counted(result.recorded, "prompt")
     print_lines([f"Recorded {recorded}; {args.out} now holds {result.total}."])
+    if result.agrees_with_prefill is False:
+        raise KVFillError(result.warnings[-1])
+    print_lines(
+        [
+            "Its replay agrees with a real prefill."
+            if result.agrees_with_prefill
+            else result.warnings[-1]
+        ]
+    )

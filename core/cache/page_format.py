@@ -1,16 +1,19 @@
 """The one description of a layer's page: for fills, for `Layer.encoding` and for recordings."""
 
 import math
-from typing import Annotated, Any, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 
 from kvfill.core.cache.codec import Codec, FormatName
 from kvfill.core.cache.numbers import dtype_name
-from kvfill.plugins.inputs import LayerKind
 
+LayerKind = Literal["attention", "mla", "indexer", "state", "ring"]
 Count = Annotated[int, Field(gt=0, lt=1 << 31)]
+# With these instruction sets the CPU backend keeps, for each head, K transposed and then V.
+TRANSPOSING_ISAS = ("vec", "vec16")
 
 
 class PageFormat(BaseModel):
@@ -33,6 +36,7 @@ class PageFormat(BaseModel):
     # In a packed layout a page can be several of the kernel's, each with its own planes.
     kernel_pages: Count = 1
     kernel_page_padding: int = 0  # bytes after each in the cache, which a raw page leaves out
+    keeps_order: bool = True  # whether the backend puts channels and tokens where the format does
 
     @classmethod
     def of(cls, codec: Codec, **fields: Any) -> Self:
@@ -52,6 +56,14 @@ class PageFormat(BaseModel):
     @property
     def page_bytes(self) -> int:
         return math.prod(self.page_shape)
+
+    @property
+    def has_known_order(self) -> bool:
+        """Whether each token's and each head's bytes can be told apart."""
+        # Format 1 has no `keeps_order`, but shows separate slots and other instruction sets.
+        by_head = self.format.startswith("nvfp4") or self.page_shape[0] == self.shape[1]
+        known = self.format != "opaque" and self.cpu_isa in (None, *TRANSPOSING_ISAS)
+        return self.keeps_order and by_head and known
 
     def pages_for(self, prompt_tokens: int) -> int:
         """A prompt's last token is decoded, so no page holds it."""
@@ -75,30 +87,56 @@ class PageFormat(BaseModel):
     def encode(self, pages: torch.Tensor) -> list[torch.Tensor]:
         """Floats `[count, *shape]` as each plane's bytes, `[count, bytes]`."""
         codec = self.codec
-        if self.kind != "state" and self.format != "nvfp4_by_token":
-            pages = pages.transpose(1, 2)
+        if self.kind == "state":
+            return codec.encode(pages.flatten(1))
+        by_token = self.format == "nvfp4_by_token"
+        planes = codec.encode(pages if by_token else pages.transpose(1, 2))
         if self.format == "keys_transposed":
-            keys, values = pages.split([self.key_channels, self.value_channels], dim=-1)
-            pages = torch.cat([keys.mT.flatten(2), values.flatten(2)], dim=2)
-        records = pages.reshape(len(pages), -1, codec.channels)
-        return [plane.flatten(1) for plane in codec.encode(records)]
+            planes = [self._transpose_keys(planes[0], to_page=True)]
+        return [plane.flatten(1) for plane in planes]
 
     def decode(self, raw: torch.Tensor) -> torch.Tensor:
         """Raw pages `[count, *page_shape]` as floats `[count, *shape]`."""
-        codec, count = self.codec, len(raw)
+        if self.kind == "state":
+            return self.codec.decode([raw.flatten(1)]).view(len(raw), *self.shape)
+        values = self.codec.decode(self.records(raw)).transpose(0, 1)
+        return torch.unflatten(values, 0, (len(raw), -1))
+
+    def records(self, raw: torch.Tensor) -> list[torch.Tensor]:
+        """Raw pages as each plane's records, `[heads, slots of all the pages, bytes]`."""
+        count, (slots, heads, _), sizes = len(raw), self.shape, self.codec.record_bytes
         by_token = self.format == "nvfp4_by_token"
         slabs = (raw.transpose(1, 2) if by_token else raw).reshape(count, self._slabs, -1)
-        records = slabs.shape[2] // sum(codec.record_bytes)
-        planes = slabs.split([records * size for size in codec.record_bytes], dim=2)
-        pages = codec.decode([plane.reshape(count, self._slabs * records, -1) for plane in planes])
-        if self.kind == "state" or by_token:
-            return pages.view(count, *self.shape)
-        tokens, heads, channels = self.shape
         if self.format == "keys_transposed":
-            sides = pages.view(count, heads, -1).tensor_split([tokens * self.key_channels], dim=2)
-            keys, values = sides[0].unflatten(2, (-1, tokens)), sides[1].unflatten(2, (tokens, -1))
-            pages = torch.cat([keys.mT, values], dim=-1)
-        return pages.view(count, heads, tokens, channels).transpose(1, 2)
+            slabs = self._transpose_keys(slabs, to_page=False).view(count, 1, -1)
+        planes = slabs.split([slots * heads // self._slabs * size for size in sizes], dim=2)
+        if by_token:
+            return [plane.reshape(count * slots, heads, -1).transpose(0, 1) for plane in planes]
+        return [p.reshape(count, heads, slots, -1).transpose(0, 1).flatten(1, 2) for p in planes]
+
+    def pages_of(self, records: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The reverse of `records`."""
+        slots, (head_slots, _, size) = self.shape[0], self.page_shape
+        by_token = self.format == "nvfp4_by_token"
+        order = (1, 2, 0, 3) if by_token else (1, 0, 2, 3)
+        planes = [plane.unflatten(1, (-1, slots)).permute(order) for plane in records]
+        raw = torch.cat([plane.reshape(len(plane), self._slabs, -1) for plane in planes], dim=2)
+        if self.format == "keys_transposed":
+            raw = self._transpose_keys(raw, to_page=True)
+        if by_token:
+            return raw.view(len(raw), slots, head_slots, size).transpose(1, 2)
+        return raw.view(len(raw), *self.page_shape)
+
+    def _transpose_keys(self, raw: torch.Tensor, to_page: bool) -> torch.Tensor:
+        """Between a head's K and V one after the other, and a record of both for each token."""
+        slots, heads, channels = self.shape
+        elements = raw.reshape(len(raw), heads, slots * channels, -1)
+        if to_page:
+            sides = elements.unflatten(2, (slots, channels)).tensor_split([self.key_channels], 3)
+            return torch.cat([sides[0].transpose(2, 3).flatten(2), sides[1].flatten(2)], dim=2)
+        keys, values = elements.tensor_split([slots * self.key_channels], dim=2)
+        keys = keys.unflatten(2, (-1, slots)).transpose(2, 3)
+        return torch.cat([keys, values.unflatten(2, (slots, -1))], dim=3)
 
     @property
     def _slabs(self) -> int:

@@ -11,7 +11,7 @@ from kvfill.core.cache.block_size import BackendSizes, describe_backends, select
 from kvfill.core.cache.page_format import PageFormat
 from kvfill.errors import KVFillError
 from kvfill.log import logger
-from kvfill.plugins import Layer
+from kvfill.plugins.inputs import Layer, layer_of
 
 GroupKind = Literal["full", "window", "state", "ring"]
 NULL_BLOCK = 0
@@ -29,6 +29,8 @@ class Group:
     skipped: str | None = None  # why nothing is written to it
     keeps_startup_fill: bool = True
     fill_replaces_zeroing: bool = False  # vLLM zeroes its new blocks, and a fill covers them
+    window_tokens: int | None = None  # the earlier tokens that a sliding window keeps
+    backs_only_window: bool = False  # a prefill leaves its earlier columns null
 
     @property
     def is_positional(self) -> bool:
@@ -46,22 +48,11 @@ class CacheLayer:
     # the kernel's, it has one head, and those take that axis.
     view: torch.Tensor
     shard: int = 0
-    keeps_order: bool = True  # whether channels and tokens land where a strategy put them
+    replica_of: int | None = None  # the rank that vLLM says has the same bytes
 
     @cached_property
     def layer(self) -> Layer:
-        """What a strategy is told of it."""
-        page = self.page_format
-        return Layer(
-            name=self.name,
-            kind=page.kind,
-            shape=tuple(page.shape),
-            dtype=page.codec.dtype,
-            key_channels=0 if page.kind == "state" else page.key_channels,
-            shard=self.shard,
-            encoding=page.model_dump(),
-            page_bytes=page.page_bytes,
-        )
+        return layer_of(self.name, self.page_format, self.shard)
 
     @property
     def is_opaque(self) -> bool:

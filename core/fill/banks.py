@@ -58,7 +58,7 @@ def encode_bank(bank: torch.Tensor, page_format: PageFormat, device: torch.devic
 def problems_with(values: torch.Tensor, target: CacheLayer) -> list[str]:
     """How the cache will differ from these values by more than rounding, or will mislead."""
     found = []
-    if values.ndim > 1 and not target.keeps_order:
+    if values.ndim > 1 and not target.page_format.keeps_order:
         found.append(
             "this attention backend orders a page in a way of its own, so values keep their "
             "distribution but not their channel and token"

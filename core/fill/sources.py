@@ -55,7 +55,7 @@ class BankCache:
         key = (id(bank), device, codec.dtype if bank.ndim == 1 and codec.is_elementwise else codec)
         if key not in self._encoded:
             self._encoded[key] = bank, encode_bank(bank, target.page_format, device)
-        if (use := (key, target.layer.kind, target.keeps_order)) not in self._checked:
+        if (use := (key, target.layer.kind, target.page_format.keeps_order)) not in self._checked:
             self._checked.add(use)
             self.problems += problems_with(bank, target)
         return self._encoded[key][1], checks.last_pick(bank, target.layer)
@@ -98,7 +98,7 @@ class RawSource:
     def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
         sizes = self._buffers.sizes
         which, offsets = checks.ask_locations(self._strategy, self._layers, pages, sizes)
-        yield Transfer(self.targets, rows, self._buffers, which[None], offsets)
+        yield Transfer(self.targets, rows, self._buffers, torch.atleast_2d(which), offsets)
 
 
 class ValuesSource:

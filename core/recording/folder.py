@@ -6,20 +6,24 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from kvfill.core.recording import page_file
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.manifest import (
     FILE_NAME,
+    FORMAT,
     Manifest,
     PageFile,
     RankLayers,
     RecordedPrompt,
 )
 from kvfill.core.recording.reader import Recording
+from kvfill.text import size_text
 
 STAGING_PREFIX = ".unfinished-"
+# For each file: its last block on disk, and its lines in the old manifest and the new one.
+FILE_OVERHEAD = 8192
 
 
 class RecordingFolder:
@@ -43,17 +47,21 @@ class RecordingFolder:
     def __exit__(self, *exception: object) -> None:
         try:
             shutil.rmtree(self.staging, ignore_errors=True)  # First, as the disk may be full.
-            if self._unlisted_bytes:
-                self._publish()
+            self.flush()
         finally:
             os.close(self._lock)
 
     def begin(
-        self, source: dict[str, str | None], identity: Mapping[str, Any], ranks: list[RankLayers]
+        self,
+        source: dict[str, str | None],
+        identity: Mapping[str, Any],
+        ranks: list[RankLayers],
+        version: Literal[1, 2] = 2,
     ) -> None:
         """Start a recording for this engine, or make sure that the one here suits it."""
         if self._existing is None or not self._prompts:
-            self._base = Manifest(source=source, valid_for=dict(identity), ranks=ranks, prompts=[])
+            fields = {"source": source, "valid_for": dict(identity), "ranks": ranks, "prompts": []}
+            self._base = Manifest.model_validate({"format": FORMAT, "version": version} | fields)
             self._publish()
         else:
             self._base = self._existing.manifest
@@ -65,6 +73,19 @@ class RecordingFolder:
                         "engine does not have"
                     )
         (self.folder / page_file.FOLDER).mkdir(exist_ok=True)
+
+    @property
+    def ranks(self) -> list[RankLayers]:
+        """How its files are laid out, which for one that is added to is how they were."""
+        return self._base.ranks
+
+    def require_room(self, num_bytes: int, num_files: int) -> None:
+        free = shutil.disk_usage(self.folder).free
+        if num_bytes + FILE_OVERHEAD * num_files > free:
+            raise RecordingError(
+                f"not enough disk space in {self.folder}: the recording needs "
+                f"{size_text(num_bytes)}, and {size_text(free)} is free"
+            )
 
     def __len__(self) -> int:
         return len(self._prompts)
@@ -84,13 +105,25 @@ class RecordingFolder:
         return None
 
     def add(self, prompt_id: str, tokens: int, files: Sequence[PageFile]) -> None:
+        # Ranks that hold the same bytes share one file.
+        distinct: dict[str, PageFile] = {}
         for file in files:
-            (self.staging / Path(file.path).name).replace(self.folder / file.path)
+            staged = self.staging / Path(file.path).name
+            if distinct.setdefault(file.sha256, file) is file:
+                staged.replace(self.folder / file.path)
+            else:
+                staged.unlink()
+        files = [distinct[file.sha256] for file in files]
         self._prompts[prompt_id] = RecordedPrompt(id=prompt_id, tokens=tokens, files=list(files))
-        self._unlisted_bytes += sum(file.bytes for file in files)
+        self._unlisted_bytes += sum(file.bytes for file in distinct.values())
         # Never rewriting more than was just recorded keeps the total linear. A real prompt's KV
         # is larger than the manifest, so it is listed at once.
         if self._unlisted_bytes >= self._manifest_bytes:
+            self._publish()
+
+    def flush(self) -> None:
+        """Let readers see every prompt that has been added."""
+        if self._unlisted_bytes:
             self._publish()
 
     def _take_over(self) -> None:

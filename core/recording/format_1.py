@@ -1,4 +1,4 @@
-"""Format 1 named some pages less exactly than format 2 does. Their bytes are the same."""
+"""Format 1 says less than format 2 of the engine and of some pages. Its bytes are the same."""
 
 from collections.abc import Collection
 
@@ -6,13 +6,22 @@ from kvfill.core.cache.page_format import PageFormat
 
 CODEC_FIELDS = ("shape", "dtype", "format", "key_channels", "value_channels")
 FNUZ = "float8_e4m3fnuz"
+# Keys of an engine's identity, and what goes unnoticed without each.
+NOT_IN_FORMAT_1 = {
+    "model_weights_throughout": "weights beyond the first 4 KiB of a tensor",
+    "loaded_config": "--hf-config-path",
+    "long_rope": "the LongRoPE factors that --max-model-len selects",
+    "disable_sliding_window": "--disable-sliding-window",
+    "draft_weights_throughout": "the drafter's weights beyond the first 4 KiB of a tensor",
+    "draft_config": "the drafter's config",
+}
 
 
 def as_format_2(
     recorded: PageFormat, here: PageFormat, engine: Collection[PageFormat]
 ) -> PageFormat:
     """The recorded layer, with what format 1 could not know taken from the engine's own."""
-    unknown: list[str] = []
+    unknown = ["keeps_order"]
     if recorded.format == "opaque":
         unknown += CODEC_FIELDS
     # On MI300 it gave DeepSeek V4's compressed cache the fp8 type of the window cache.

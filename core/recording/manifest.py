@@ -4,14 +4,16 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from kvfill.core.cache.page_format import PageFormat
+from kvfill.core.cache.page_format import Count, PageFormat
 from kvfill.core.recording import format_1
 from kvfill.core.recording.errors import RecordingError
+from kvfill.core.recording.format_1 import NOT_IN_FORMAT_1
 
 FILE_NAME = "manifest.json"
 FORMAT = "kvfill-recording"
@@ -26,7 +28,23 @@ class _Record(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
-RankLayers = dict[str, PageFormat]
+class StoredLayer(PageFormat):
+    """A layer on one rank, and which of its pages the rank's files hold."""
+
+    stored_in_rank: NonNegativeInt | None = None  # another rank, whose files hold them instead
+    final_window: Count | None = None  # only the pages of so many last tokens
+
+    @property
+    def page_format(self) -> PageFormat:
+        return PageFormat(**self.model_dump(include=set(PageFormat.model_fields)))
+
+    def stored_pages(self, prompt_tokens: int) -> range:
+        """Their positions in the prompt."""
+        before_window = max(0, prompt_tokens - 1 - (self.final_window or prompt_tokens))
+        return range(before_window // (self.tokens_per_page or 1), self.pages_for(prompt_tokens))
+
+
+RankLayers = dict[str, StoredLayer]
 
 
 class PageFile(_Record):
@@ -50,9 +68,25 @@ class Manifest(_Record):
     prompts: Annotated[list[RecordedPrompt], Field(max_length=MAX_PROMPTS)]
 
     @property
-    def has_state(self) -> bool:
-        """Whether it holds a recurrent state, which is right for one length only."""
-        return any(not layer.tokens_per_page for rank in self.ranks for layer in rank.values())
+    def tensor_parallel_size(self) -> int:
+        return int(self.valid_for.get("tensor_parallel_size", 1))
+
+    def holder_of(self, rank: int, layer: str) -> int:
+        """The rank whose files hold this rank's pages of a layer."""
+        other = self.ranks[rank][layer].stored_in_rank
+        return rank if other is None else other
+
+    def can_cut(self, prompt: RecordedPrompt) -> bool:
+        """Whether its KV is right for a prefix too, and not only for its whole length."""
+        return all(
+            layer.tokens_per_page and prompt.tokens - 1 <= (layer.final_window or prompt.tokens)
+            for layer in self._limiting_layers
+        )
+
+    @cached_property
+    def _limiting_layers(self) -> list[StoredLayer]:
+        layers = (layer for rank in self.ranks for layer in rank.values())
+        return list({(bool(one.tokens_per_page), one.final_window): one for one in layers}.values())
 
     def to_json(self) -> bytes:
         content = self.model_dump()
@@ -60,20 +94,33 @@ class Manifest(_Record):
             content = self.model_dump(exclude_unset=True)
         return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
-    def check_suits(self, rank: int, identity: Mapping[str, Any], layers: RankLayers) -> None:
+    def unchecked(self, identity: Mapping[str, Any]) -> list[str]:
+        """What an engine can tell of itself and this recording cannot be compared with."""
+        lacking = (key for key in NOT_IN_FORMAT_1 if key in identity and key not in self.valid_for)
+        return [NOT_IN_FORMAT_1[key] for key in lacking] if self.version == 1 else []
+
+    def identity_differences(self, identity: Mapping[str, Any]) -> list[str]:
+        unknown = NOT_IN_FORMAT_1.keys() - self.valid_for.keys() if self.version == 1 else set()
+        here = {key: value for key, value in identity.items() if key not in unknown}
+        return _differences("", {key: self.valid_for.get(key) for key in here}, here)
+
+    def check_suits(
+        self, rank: int, identity: Mapping[str, Any], layers: Mapping[str, PageFormat]
+    ) -> None:
         """Refuse an engine for which these pages would be wrong. It may lack recorded layers."""
         recorded = self.ranks[rank] if rank < len(self.ranks) else {}
-        differences = _differences("", {k: self.valid_for.get(k) for k in identity}, identity)
+        differences = self.identity_differences(identity)
         for name, layer in layers.items():
             if differences:
                 break
             if name not in recorded:
                 differences = [f"layer {name} is absent in the recording and present here"]
             else:
-                theirs = recorded[name]
+                theirs = recorded[name].page_format
                 if self.version == 1:
                     theirs = format_1.as_format_2(theirs, layer, layers.values())
-                differences = _differences(f"{name}.", theirs.model_dump(), layer.model_dump())
+                here = layer.model_dump(include=set(PageFormat.model_fields))
+                differences = _differences(f"{name}.", theirs.model_dump(), here)
         if differences:
             revision = self.source.get("revision")
             model = f"{self.source.get('model')}{f' at {revision}' if revision else ''}"
@@ -119,12 +166,20 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _check_files(path: Path, manifest: Manifest) -> None:
     sizes = [manifest.valid_for.get(factor, 1) for factor in RANK_FACTORS]
-    ranks = math.prod(size for size in sizes if isinstance(size, int))
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise RecordingError(f"{path} is malformed at valid_for: a parallel size is not a count")
+    ranks = math.prod(sizes)
     listed = {len(manifest.ranks), *(len(prompt.files) for prompt in manifest.prompts)}
     if min(listed) < ranks:
         raise RecordingError(f"{path}: rank {min(listed)} is missing, of {ranks} ranks")
     if max(listed) > ranks:
         raise RecordingError(f"{path} lists {max(listed)} ranks, but was made with {ranks}")
+    for layers in manifest.ranks:
+        for name, layer in layers.items():
+            if (holder := layer.stored_in_rank) is not None:
+                held = manifest.ranks[holder].get(name) if holder < ranks else None
+                if held != layer.model_copy(update={"stored_in_rank": None}):
+                    raise RecordingError(f"{path}: rank {holder} does not hold {name}")
     for file in (file for prompt in manifest.prompts for file in prompt.files):
         relative = PurePosixPath(file.path)
         if relative.is_absolute() or ".." in relative.parts or "\0" in file.path:

@@ -27,8 +27,9 @@ def prompt_id(tokens: bytes) -> str:
 def tensors_for(layers: RankLayers, prompt_tokens: int) -> dict[str, tuple[str, tuple[int, ...]]]:
     """The dtype and shape of each tensor in the file."""
     return {TOKENS: ("I32", (prompt_tokens,))} | {
-        name: ("U8", (layer.pages_for(prompt_tokens), *layer.page_shape))
+        name: ("U8", (len(layer.stored_pages(prompt_tokens)), *layer.page_shape))
         for name, layer in layers.items()
+        if layer.stored_in_rank is None
     }
 
 
@@ -42,13 +43,17 @@ class PageFileWriter:
         header, self._tensors = lay_out(tensors_for(layers, len(prompt)))
         self._path = staging / f"{prompt_id(tokens)}.rank{rank}.safetensors"
         self._path.write_bytes(header + tokens)
+        self._stored = {name: layer.stored_pages(len(prompt)) for name, layer in layers.items()}
 
     def write(self, layer: str, first_page: int, pages: torch.Tensor) -> None:
-        """Put pages in their place. Any past the prompt's end are dropped."""
-        tensor = self._tensors[layer]
-        wanted = pages[: max(0, tensor.shape[0] - first_page)]
+        """Put pages in their place, by position. Any that this file does not hold are dropped."""
+        tensor, stored = self._tensors.get(layer), self._stored[layer]
+        start = max(first_page, stored.start)
+        wanted = pages[start - first_page : max(0, stored.stop - first_page)]
+        if tensor is None or not len(wanted):
+            return
         with self._path.open("r+b") as file:
-            file.seek(tensor.start + first_page * math.prod(tensor.shape[1:]))
+            file.seek(tensor.start + (start - stored.start) * math.prod(tensor.shape[1:]))
             file.write(wanted.contiguous().cpu().numpy().data)
 
     def finish(self) -> PageFile:

@@ -1,23 +1,24 @@
 """Opens a recording, and refuses it with the cause if it is not whole."""
 
 import hashlib
+import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.manifest import RecordedPrompt, read_manifest
 from kvfill.core.recording.mapping import map_file
 from kvfill.core.recording.page_file import TOKENS, prompt_id, tensors_for
 from kvfill.core.recording.safetensors import ITEM_BYTES, StoredTensor, read_header
+from kvfill.core.recording.watch import WatchedFile
 
-MAX_READERS = 8
+MAX_READERS, FILES_AT_ONCE = 8, 64
 
 
 class MappedPages(NamedTuple):
@@ -33,13 +34,9 @@ class Recording:
     def __init__(self, folder: Path) -> None:
         self.manifest = read_manifest(folder)
         self.folder = folder.resolve()
-
-    def check_suits(
-        self, rank: int, identity: Mapping[str, Any], encodings: Mapping[str, Mapping[str, Any]]
-    ) -> None:
-        """Refuse an engine whose layers, as a strategy is told of them, cannot take these pages."""
-        layers = {name: PageFormat.model_validate(given) for name, given in encodings.items()}
-        self.manifest.check_suits(rank, identity, layers)
+        # The Hugging Face cache keeps a repository's files in `blobs`, and links to them.
+        snapshots = (above for above in self.folder.parents if above.name == "snapshots")
+        self._hub_blobs = [(above.parent / "blobs").resolve() for above in snapshots]
 
     def tokens(self, prompt: RecordedPrompt) -> bytes:
         """The prompt, as little-endian 32-bit integers."""
@@ -61,16 +58,28 @@ class Recording:
                 raise RecordingError(f"{path} fails its checksum: its bytes have been damaged")
             return MappedPages(data, self._tensors(path, prompt, rank))
 
+    def open_each(self, rank: int, verify: bool) -> Iterator[MappedPages]:
+        """Each prompt's file of this rank, with a few being verified at a time."""
+        prompts, readers = self.manifest.prompts, min(MAX_READERS, len(os.sched_getaffinity(0)))
+        with ThreadPoolExecutor(readers) as pool:
+            for first in range(0, len(prompts), FILES_AT_ONCE):
+                some = prompts[first : first + FILES_AT_ONCE]
+                yield from pool.map(lambda prompt: self.open(prompt, rank, verify), some)
+
     def open_rank(self, rank: int, verify: bool) -> list[MappedPages]:
-        with ThreadPoolExecutor(min(MAX_READERS, len(os.sched_getaffinity(0)))) as pool:
-            return list(pool.map(lambda each: self.open(each, rank, verify), self.manifest.prompts))
+        return list(self.open_each(rank, verify))
+
+    def watch(self, prompt: RecordedPrompt, rank: int) -> WatchedFile:
+        with self._whole_file(prompt, rank) as path:
+            return WatchedFile(path)
 
     @contextmanager
     def _whole_file(self, prompt: RecordedPrompt, rank: int) -> Iterator[Path]:
         file = prompt.files[rank]
         path = self.folder / file.path
         try:
-            if not Path(os.path.realpath(path)).is_relative_to(self.folder):
+            target = Path(os.path.realpath(path))
+            if not target.is_relative_to(self.folder) and target.parent not in self._hub_blobs:
                 raise RecordingError(f"{path} is a link that points outside the recording's folder")
             if not path.is_file():
                 raise RecordingError(f"the file of rank {rank} is missing: {path}")
@@ -85,7 +94,7 @@ class Recording:
         tensors = read_header(path)
         layers = self.manifest.ranks[rank]
         for name, (dtype, shape) in tensors_for(layers, prompt.tokens).items():
-            size = layers[name].bytes_for(prompt.tokens) if name != TOKENS else prompt.tokens * 4
+            size = math.prod(shape) * ITEM_BYTES[dtype]
             found = tensors.get(name)
             if not (
                 found

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.recording.errors import RecordingError
+from kvfill.core.recording.manifest import StoredLayer
 from kvfill.core.recording.reader import Recording
 
 SAMPLED_PROMPTS = 8
@@ -17,9 +17,18 @@ SAMPLED_BYTES_PER_PROMPT = 1 << 20
 def layer_statistics(recording: Recording, rank: int) -> dict[str, dict[str, Any] | None]:
     """None for a layer whose packed format cannot be read."""
     prompts = _spread(recording.manifest.prompts, SAMPLED_PROMPTS)
-    files = [(prompt.tokens, recording.open(prompt, rank, verify=False)) for prompt in prompts]
+    holders = {
+        name: recording.manifest.holder_of(rank, name) for name in recording.manifest.ranks[rank]
+    }
+    opened = {
+        holder: [
+            (prompt.tokens, recording.open(prompt, holder, verify=False)) for prompt in prompts
+        ]
+        for holder in set(holders.values())
+    }
     statistics: dict[str, dict[str, Any] | None] = {}
     for name, layer in recording.manifest.ranks[rank].items():
+        files = opened[holders[name]]
         if layer.format == "opaque" or not files:
             statistics[name] = None
             continue
@@ -37,9 +46,10 @@ def layer_statistics(recording: Recording, rank: int) -> dict[str, dict[str, Any
     return statistics
 
 
-def _sample(layer: PageFormat, pages: torch.Tensor, prompt_tokens: int) -> torch.Tensor:
+def _sample(layer: StoredLayer, pages: torch.Tensor, prompt_tokens: int) -> torch.Tensor:
     # The zeros after a prompt's end are not its values.
     whole = (prompt_tokens - 1) / layer.tokens_per_page if layer.tokens_per_page else 1
+    whole -= layer.stored_pages(prompt_tokens).start
     wanted = max(1, SAMPLED_BYTES_PER_PROMPT // pages[0].numel())
     chosen = pages[list(_spread(range(max(1, int(whole))), wanted))]
     values = layer.decode(chosen)

@@ -64,6 +64,11 @@ class Accounting:
             self.stats.add("recomputes")
         elif filled:
             self.stats.add(f"requests_filled:{receipt.fidelity}")
+            if prefilled:
+                self.warn_once(
+                    "a request is filled only in part, and the rest gets a real prefill. Later "
+                    "ones are only counted, in tokens_computed."
+                )
         elif not admission.resumed:
             self._count_not_filled(receipt, admission)
 

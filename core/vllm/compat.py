@@ -84,6 +84,8 @@ def _describe_group(
         if on_host
         else kv_cache_config.num_blocks,
         skipped=skipped,
+        window_tokens=_window_tokens(group, specs[0]) if "SlidingWindow" in lineage else None,
+        backs_only_window="DFlashSlidingWindow" in lineage,
         keeps_startup_fill=not (zeroed or rescaled or kind == "ring"),
         fill_replaces_zeroing=bool(
             zeroed
@@ -92,6 +94,12 @@ def _describe_group(
             and all(spec.page_size_bytes == spec.real_page_size_bytes for spec in specs)
         ),
     )
+
+
+def _window_tokens(group: Any, spec: KVCacheSpec) -> int:
+    if hasattr(group, "sliding_window_reach"):
+        return max(1, int(group.sliding_window_reach))
+    return max(1, int(spec.sliding_window - 1 + getattr(spec, "extra_retained_tokens", 0)))
 
 
 def _knows_every_spec(group: Any, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> bool:
@@ -107,6 +115,10 @@ def _knows_every_spec(group: Any, vllm_config: VllmConfig, kv_cache_config: KVCa
 
 def state_alignment(spec: KVCacheSpec) -> int:
     return int(getattr(spec, "state_alignment", 1))
+
+
+def has_several_mtp_modules(speculative_config: Any) -> bool:
+    return bool(getattr(speculative_config, "use_multi_module_mtp", bool)())
 
 
 def refuses_external_kv(request: Request) -> bool:

@@ -10,14 +10,12 @@ from vllm.platforms import current_platform
 
 from kvfill.core.cache.codec import Codec, FormatName
 from kvfill.core.cache.numbers import E4M3, FP4
-from kvfill.plugins.inputs import LayerKind
+from kvfill.core.cache.page_format import TRANSPOSING_ISAS, LayerKind
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
     from vllm.v1.kv_cache_interface import AttentionSpec
 
-# With these instruction sets the CPU backend keeps, for each head, K transposed and then V.
-TRANSPOSING_ISAS = ("vec", "vec16")
 # An indexer's spec counts a key's 128 channels and their scales as so many bytes of head size.
 FP8_INDEXER_BYTES, FP4_INDEXER_BYTES = 128 + 4, 64 + 4
 

@@ -65,7 +65,7 @@ def _registered(
     formats = AttentionFormats(
         spec, module, vllm_config.cache_config.cache_dtype, group.kind == "window"
     )
-    common = name, group, formats, _shard(vllm_config, spec)
+    common = name, group, formats, _shard(vllm_config, spec), _replica_of(vllm_config, spec)
     if isinstance(cache, torch.Tensor):
         if cache.ndim != 4:
             raise KVFillError(
@@ -85,7 +85,7 @@ def _shard(vllm_config: VllmConfig, spec: KVCacheSpec) -> int:
         return 0 if spec.tp_replicated else int(rank)
     if spec.max_tp_shards:
         shards = spec.max_tp_shards
-    elif not spec.head_size_v:
+    elif not spec.head_size_v and spec.num_kv_heads == 1:
         shards = 1  # MLA's latent is the same on every rank.
     elif spec.num_kv_heads == 1:
         shards = vllm_config.model_config.get_total_num_kv_heads()
@@ -94,6 +94,16 @@ def _shard(vllm_config: VllmConfig, spec: KVCacheSpec) -> int:
     heads = rank // max(1, tp // shards)
     dcp = parallel.decode_context_parallel_size if spec.dcp_sharded else 1
     return int(heads * dcp + rank % dcp)
+
+
+def _replica_of(vllm_config: VllmConfig, spec: KVCacheSpec) -> int | None:
+    """Only by what a spec declares: `_shard` also guesses, which a recording cannot afford."""
+    parallel, rank = vllm_config.parallel_config, worker_rank(vllm_config)
+    shards = 1 if getattr(spec, "tp_replicated", False) else getattr(spec, "max_tp_shards", None)
+    if not shards or parallel.decode_context_parallel_size > 1:
+        return None
+    first = rank - rank % max(1, parallel.tensor_parallel_size // shards)
+    return None if first == rank else int(first)
 
 
 def _backend_sizes(vllm_config: VllmConfig, specs: Mapping[str, KVCacheSpec]) -> BackendSizes:

@@ -96,9 +96,9 @@ class OfflineConnector(KVFillConnector):
     def describe_cache(self) -> CacheDescription:
         return CacheDescription(identity(self._vllm_config), recorded_layers(self._groups))
 
-    def begin_prompt(self, staging: Path, prompt: list[int]) -> None:
+    def begin_prompt(self, staging: Path, ranks: list[RankLayers], prompt: list[int]) -> None:
         rank = worker_rank(self._vllm_config)
-        self._recorder = PromptRecorder(self._groups, staging, rank, prompt)
+        self._recorder = PromptRecorder(self._groups, staging, rank, ranks[rank], prompt)
 
     def finish_prompt(self) -> PageFile:
         assert self._recorder is not None

@@ -19,6 +19,7 @@ REASONS: dict[str, str | None] = {
     "streaming_input": "its prompt arrives in pieces",
     "not_offered": "the strategy supplies none of its tokens",
     "strategy_error": "the strategy failed on it",
+    "recording_changed": "a file of the recording has changed",
     "supplied_elsewhere": None,
     "nothing_to_fill": None,
 }

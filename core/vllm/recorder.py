@@ -13,13 +13,15 @@ import torch
 from kvfill.core.cache.resolver import NULL_BLOCK, ResolvedGroup
 from kvfill.core.fill.plan import columns_holding
 from kvfill.core.recording.errors import RecordingError
-from kvfill.core.recording.manifest import PageFile, RankLayers
+from kvfill.core.recording.manifest import PageFile, RankLayers, StoredLayer
 from kvfill.core.recording.page_file import PageFileWriter
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
 
 COPY_BYTES = 16 << 20
+# Their window holds working state, which for every token would be far larger than the KV.
+TRANSIENT_BACKENDS = ("CompressorBackend", "INKLING_SCONV_SWA")
 
 
 @dataclass(frozen=True)
@@ -42,22 +44,43 @@ def chunk_of(scheduler_output: SchedulerOutput) -> Chunk | None:
 
 
 def recorded_layers(groups: Sequence[ResolvedGroup]) -> RankLayers:
-    return {layer.name: layer.page_format for group in groups for layer in group.layers}
+    """How this worker's layers are best stored."""
+    # Once one window is kept only at the prompt's end, no prefix can be served from the others.
+    only_final_windows = any(
+        resolved.group.backs_only_window or layer.page_format.backend in TRANSIENT_BACKENDS
+        for resolved in groups
+        for layer in resolved.layers
+    )
+    return {
+        layer.name: StoredLayer(
+            **layer.page_format.model_dump(),
+            stored_in_rank=layer.replica_of,
+            final_window=resolved.group.window_tokens if only_final_windows else None,
+        )
+        for resolved in groups
+        for layer in resolved.layers
+    }
 
 
 class PromptRecorder:
     """One prompt on one worker. A failure is kept for `finish`, so that the engine lives."""
 
     def __init__(
-        self, groups: Sequence[ResolvedGroup], staging: Path, rank: int, prompt: Sequence[int]
+        self,
+        groups: Sequence[ResolvedGroup],
+        staging: Path,
+        rank: int,
+        layers: RankLayers,
+        prompt: Sequence[int],
     ) -> None:
         self._groups = [group for group in groups if group.layers]
+        self._layers = layers
         self._length = len(prompt) - 1
         self._saved = 0
         self._cleared: dict[int, int] = {}
         self._failure: OSError | RecordingError | None = None
         try:
-            self._file = PageFileWriter(staging, rank, recorded_layers(groups), prompt)
+            self._file = PageFileWriter(staging, rank, layers, prompt)
         except OSError as error:
             self._failure = error
 
@@ -103,12 +126,20 @@ class PromptRecorder:
         columns = columns_holding(group.group, chunk.start, chunk.stop, len(table))
         if not group.group.is_positional:
             columns = columns[:1]  # The rest are for speculation.
+        elif window := self._layers[group.layers[0].name].final_window:
+            # The last chunk still has all of the final window, and an earlier one may have none.
+            if chunk.stop < self._length:
+                return
+            first_token = max(0, self._length - window)
+            columns = columns_holding(group.group, first_token, self._length, len(table))
         blocks = table[columns.start : columns.stop]
         if len(blocks) < len(columns) or NULL_BLOCK in blocks:
             raise RecordingError(f"KV group {group.group.index} does not hold the whole prompt")
         rows = group.pages_of(torch.tensor(blocks))
         first = columns.start * group.split if group.group.is_positional else 0
         for layer in group.layers:
+            if self._layers[layer.name].stored_in_rank is not None:
+                continue
             step = max(1, COPY_BYTES // layer.page_format.page_bytes)
             for at in range(0, len(rows), step):
                 pages = layer.view[rows[at : at + step].to(layer.view.device)]

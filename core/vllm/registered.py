@@ -21,6 +21,7 @@ class _Layer:
     group: Group
     formats: AttentionFormats
     shard: int
+    replica_of: int | None
 
     def _committed(self, tensor: torch.Tensor, split: int) -> torch.Tensor:
         """The bytes of the scheduler's blocks. Any further pages may not be mapped."""
@@ -46,7 +47,9 @@ class _Layer:
         page_format = self._page_format(
             codec, 1, kind="state", shape=list(shape), page_shape=list(view.shape[1:])
         )
-        return CacheLayer(f"{self.name}.state{index}", page_format, view, self.shard)
+        return CacheLayer(
+            f"{self.name}.state{index}", page_format, view, self.shard, self.replica_of
+        )
 
 
 @dataclass(frozen=True)
@@ -90,8 +93,9 @@ class AttentionPages(_Layer):
             view = kernel_view
             fields["kernel_pages"] = view.shape[1]
             fields["kernel_page_padding"] = view.stride(1) - view[0, 0].numel()
+        fields["keeps_order"] = self.formats.keeps_order(codec)
         page_format = self._page_format(codec, split, **fields)
-        yield CacheLayer(self.name, page_format, view, self.shard, self.formats.keeps_order(codec))
+        yield CacheLayer(self.name, page_format, view, self.shard, self.replica_of)
 
     def _as_kernel_pages(self, view: torch.Tensor) -> torch.Tensor | None:
         """`[pages, kernel pages, slots, bytes]`, if the layer's kernel reads smaller pages.
@@ -151,9 +155,10 @@ class SeparateTensors(_Layer):
                 kind=kind,
                 shape=[tokens, 1, codec.channels],
                 page_shape=list(view.shape[1:]),
+                keeps_order=False,
             )
             name = f"{self.name}.part{index}"
-            yield CacheLayer(name, page_format, view, self.shard, keeps_order=False)
+            yield CacheLayer(name, page_format, view, self.shard, self.replica_of)
 
     def _with_four_axes(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor[0].is_contiguous():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadat
 from kvfill.core.config import FillConfig
 from kvfill.core.fill.plan import GroupPlan, PlanBuilder, blocks_left_to_zero, columns_holding
 from kvfill.core.fill.startup import filled_for_each_request, warn_of_config
+from kvfill.core.recording.errors import RecordingChangedError
 from kvfill.core.vllm import compat
 from kvfill.core.vllm.accounting import Accounting, Admission, Receipt
 from kvfill.core.vllm.reasons import reason_to_decline
@@ -67,12 +69,19 @@ class ConnectorScheduler:
         self._has_state = any(not group.is_positional for group in self._groups)
         self._num_state_groups = sum(group.kind == "state" for group in groups)
         self._plan = PlanBuilder()
+        self._holds: dict[Request, ExitStack] = {}
         self._redo_startup_fill = False
         prefix_caching = vllm_config.cache_config.enable_prefix_caching
         self._guards_exact_kv = prefix_caching and "exact" in config.strategy.fidelities()
         with blamed_on(config.strategy, "start_scheduler"):
             config.strategy.start_scheduler()
         warn_of_config(config.strategy, prefix_caching)
+        speculation = vllm_config.speculative_config
+        if "exact" in config.strategy.fidelities() and compat.has_several_mtp_modules(speculation):
+            self.accounting.warn_once(
+                "this model drafts with several MTP modules, whose last positions KV alone cannot "
+                "restore. Replayed tokens are exact, but drafts and their acceptance can differ."
+            )
 
     def bind(self, manager: KVCacheManager) -> None:
         self._block_pool = manager.block_pool
@@ -95,6 +104,8 @@ class ConnectorScheduler:
         """vLLM may ask again, trim the answer or drop it, so nothing is counted or planned here."""
         state = self._state_of(request)
         state.num_cached_tokens, state.awaits_blocks = num_cached_tokens, True
+        if self._num_offered_tokens(state) and request not in self._holds:
+            self._hold(request, state)
         return self._num_offered_tokens(state)
 
     def update_state_after_alloc(
@@ -121,6 +132,11 @@ class ConnectorScheduler:
         state.awaits_blocks, state.was_admitted = False, True
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> FillMetadata:
+        for request in list(self._holds):
+            state = self.requests[request.request_id]
+            # Its next token proves that the workers have written, however many steps are queued.
+            if state.awaits_blocks or request.num_output_tokens > state.offered_at_output_tokens:
+                self._release(request)
         plans = self._plan.take()
         if plans and scheduler_output.new_block_ids_to_zero:
             # The one field that vLLM lets a connector change.
@@ -133,6 +149,7 @@ class ConnectorScheduler:
         return FillMetadata(plans, redo)
 
     def request_finished(self, request: Request) -> dict[str, Any] | None:
+        self._release(request)
         state = self.requests.pop(request.request_id, None)
         return {"kvfill": asdict(state.receipt)} if state else None
 
@@ -153,6 +170,7 @@ class ConnectorScheduler:
             state = RequestState(Receipt(self._config.strategy.name), reason_to_decline(request))
             self.requests[request.request_id] = state
         if state.offered_at_output_tokens != request.num_output_tokens and not state.decline_reason:
+            self._release(request)
             state.offered_at_output_tokens = request.num_output_tokens
             self._ask_strategy(request, state)
         return state
@@ -169,9 +187,32 @@ class ConnectorScheduler:
         try:
             state.offer = ask_offer(self._config.strategy, asked)
         except StrategyError as error:  # An exception here would kill the engine.
-            state.offer, state.decline_reason = NO_OFFER, "strategy_error"
-            self.accounting.warn_once(str(error), topic="strategy_error")
+            self._decline(state, error)
         state.prompt_key = vars(asked).get("key")
+
+    def _hold(self, request: Request, state: RequestState) -> None:
+        held = ExitStack()
+        try:
+            with blamed_on(self._config.strategy, "hold"):
+                held.enter_context(self._config.strategy.hold(state.offer))
+            self._holds[request] = held
+        except StrategyError as error:
+            self._decline(state, error)
+
+    def _release(self, request: Request) -> None:
+        if held := self._holds.pop(request, None):
+            try:
+                with blamed_on(self._config.strategy, "hold"):
+                    held.close()
+            except StrategyError as error:
+                self.accounting.warn_once(str(error), topic="strategy_error")
+
+    def _decline(self, state: RequestState, error: StrategyError) -> None:
+        changed = isinstance(error.__cause__, RecordingChangedError)
+        state.offer = NO_OFFER
+        state.decline_reason = "recording_changed" if changed else "strategy_error"
+        # Each changed file is named, but a strategy could fail in new words for every request.
+        self.accounting.warn_once(str(error), topic=None if changed else "strategy_error")
 
     def _plan_blocks(self, blocks: KVCacheBlocks, start: int, stop: int, key: int) -> None:
         for group in self._groups:

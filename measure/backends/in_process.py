@@ -6,6 +6,7 @@ A server's front end processes the outputs in another process, so here that is n
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
@@ -28,11 +29,14 @@ from kvfill.measure.progress import OnProgress, Progress, warning_notice
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine import EngineCoreOutputs
     from vllm.v1.request import Request
     from vllm.v1.worker.worker_base import WorkerBase
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
+Logprobs = dict[int, float]  # of the likeliest tokens, the greedy one first
+TOP_LOGPROBS = 5
 # Steps in a row with requests waiting and none running, after which none ever will.
 STALLED_STEPS = 100
 # The connector's warnings to whoever runs a server. A measurement shows no output, shares no
@@ -79,18 +83,27 @@ class InProcessEngine:
         """`on_steady` hears when the whole batch starts decoding, and when that ends."""
         started = perf_counter()
         log = StepLog([self._add(prompt, output_len, allowed_token_ids) for prompt in prompts])
-        stalled, was_steady = 0, False
-        # Beyond the last token: a step that is still in flight holds blocks.
-        while self.scheduler.has_requests() or self._core.batch_queue:
-            step = self._llm.engine_core.get_output()
+        was_steady = False
+        for step in self._steps():
             log.add(perf_counter() - started, step)
-            stalled = 0 if step.outputs or self.scheduler.running else stalled + 1
-            if stalled > STALLED_STEPS:
-                raise KVFillError("the engine cannot admit a request: the KV cache is too small")
             if on_steady and log.is_steady != was_steady:
                 was_steady = log.is_steady
                 on_steady(was_steady)
         return log.to_run(self.config.parallel_config.world_size)
+
+    def top_logprobs(self, prompts: Sequence[list[int]], output_len: int) -> list[list[Logprobs]]:
+        """For each prompt and each token that it generates. Any that is not finite is left out."""
+        most = self.config.model_config.max_logprobs
+        count = TOP_LOGPROBS if most < 0 else min(TOP_LOGPROBS, most)
+        found: dict[str, list[Logprobs]] = {
+            self._add(prompt, output_len, logprobs=count).request_id: [] for prompt in prompts
+        }
+        for output in (output for step in self._steps() for output in step.outputs):
+            rows = zip(*output.new_logprobs[:2], strict=True) if output.new_logprobs else ()
+            for tokens, logprobs in itertools.islice(rows, len(output.new_token_ids)):
+                pairs = zip(tokens.tolist(), logprobs.tolist(), strict=True)
+                found[output.request_id].append({t: p for t, p in pairs if math.isfinite(p)})
+        return list(found.values())
 
     def warnings(self) -> list[str]:
         """From every process. Each new one is also sent as a notice."""
@@ -130,8 +143,22 @@ class InProcessEngine:
     def shutdown(self) -> None:
         self._llm.engine_core.shutdown()
 
+    def _steps(self) -> Iterator[EngineCoreOutputs]:
+        stalled = 0
+        # Beyond the last token: a step that is still in flight holds blocks.
+        while self.scheduler.has_requests() or self._core.batch_queue:
+            step = self._llm.engine_core.get_output()
+            yield step
+            stalled = 0 if step.outputs or self.scheduler.running else stalled + 1
+            if stalled > STALLED_STEPS:
+                raise KVFillError("the engine cannot admit a request: the KV cache is too small")
+
     def _add(
-        self, prompt: list[int], output_len: int, allowed_token_ids: list[int] | None
+        self,
+        prompt: list[int],
+        output_len: int,
+        allowed_token_ids: list[int] | None = None,
+        logprobs: int | None = None,
     ) -> Request:
         name = str(next(self._serial))
         params = SamplingParams(
@@ -140,6 +167,7 @@ class InProcessEngine:
             ignore_eos=True,
             detokenize=False,
             allowed_token_ids=allowed_token_ids,
+            logprobs=logprobs,
         )
         request = self._llm.input_processor.process_inputs(
             name,

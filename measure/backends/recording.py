@@ -1,6 +1,5 @@
 """Runs real prefills on an engine and adds their KV to a recording."""
 
-import shutil
 from collections.abc import Sequence
 
 import vllm
@@ -15,9 +14,6 @@ from kvfill.core.vllm.offline import OfflineConnector
 from kvfill.measure.backends.in_process import InProcessEngine
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.text import counted, size_text
-
-# For each file: its last block on disk, and its lines in the old manifest and the new one.
-FILE_OVERHEAD = 8192
 
 
 def record_prompts(
@@ -44,22 +40,19 @@ def record_prompts(
     if len(folder) + sum(key not in folder for key in missing) > MAX_PROMPTS:
         raise RecordingError(f"a recording holds at most {MAX_PROMPTS} prompts; use --count")
 
-    size = sum(file_size(layers, len(prompt)) for prompt in missing.values() for layers in ranks)
+    size = sum(
+        file_size(layers, len(prompt)) for prompt in missing.values() for layers in folder.ranks
+    )
     plan = (
         f"{counted(len(missing), 'prompt')} to record, {len(wanted) - len(missing)} already there"
     )
     on_progress(Progress(f"{plan}. Expected size: {size_text(size)}."))
-    free = shutil.disk_usage(folder.folder).free
-    if size + FILE_OVERHEAD * len(missing) * len(ranks) > free:
-        raise RecordingError(
-            f"not enough disk space in {folder.folder}: the recording needs {size_text(size)}, "
-            f"and {size_text(free)} is free"
-        )
+    folder.require_room(size, len(missing) * len(ranks))
 
     engine.connector.is_recording = True
     for done, (key, prompt) in enumerate(missing.items()):
         on_progress(Progress("Recording", done, len(missing)))
-        engine.on_connectors(OfflineConnector.begin_prompt, folder.staging, prompt)
+        engine.on_connectors(OfflineConnector.begin_prompt, folder.staging, folder.ranks, prompt)
         # A recurrent state must stop before the last token. Forcing that token as the output
         # matters to draft layers, whose KV at a position depends on the next token.
         engine.run([prompt[:-1]], 1, allowed_token_ids=prompt[-1:])

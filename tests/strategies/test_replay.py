@@ -1,48 +1,30 @@
 """Replay on the real scheduler and allocator, from recordings of noise."""
 
+import shlex
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from kvfill.core.cache.page_format import PageFormat
-from kvfill.core.vllm.identity import identity
+from kvfill.cli.main import main
+from kvfill.core.recording.reader import Recording
+from kvfill.core.vllm.scheduler import ConnectorScheduler
 from kvfill.errors import KVFillError
-from tests.support import formats
+from tests.support import formats, replays
 from tests.support import groups as kv
-from tests.support.recordings import noise, rewrite_as_format_1, write_recording
+from tests.support.recordings import noise, rewrite_as_format_1
+from tests.support.replays import receipt_of, replay_on_rig
 from tests.support.rig import LAYOUTS, Rig, interface
 from tests.support.tokens import prompt_of
 
 PROMPT = prompt_of(100)
+assert_holds = partial(replays.assert_holds, prompt=PROMPT)
 
 
 @pytest.fixture
 def replay(tmp_path):
-    """Records PROMPT for some groups, and returns a config that replays it."""
-
-    def replay(groups=None, prompts=(PROMPT,), **options):
-        rig = Rig(groups)
-        layers = {
-            each.layer.name: each.layer.encoding for g in rig.worker._groups for each in g.layers
-        }
-        write_recording(tmp_path, prompts, [layers], identity(rig.config))
-        return {"strategy": {"name": "replay", "path": str(tmp_path), **options}}
-
-    return replay
-
-
-def assert_holds(rig, request, pages, group=0, first=0, prompt=PROMPT):
-    """The request's pages from `first` on are these pages of the recorded prompt."""
-    resolved = rig.worker._groups[group]
-    rows = resolved.pages_of(torch.tensor(rig.table(request, group)))[first : first + len(pages)]
-    for each in resolved.layers:
-        recorded = noise(prompt, 0, each.layer.name, PageFormat(**each.layer.encoding))
-        assert torch.equal(each.view[rows], recorded[list(pages)])
-
-
-def receipt_of(rig, request):
-    rig.run()
-    receipt = rig.receipts[request.request_id]
-    return receipt["fidelity"], receipt["tokens_filled"], receipt["tokens_computed"]
+    return partial(replay_on_rig, tmp_path, prompts=[PROMPT])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -94,7 +76,7 @@ def test_it_replays_on_top_of_a_local_prefix_hit(replay):
 
 def test_an_exact_request_never_takes_tiled_blocks_from_the_prefix_cache(replay):
     rig = Rig(extra=replay(), prefix_caching=True)
-    tiled = rig.add(PROMPT[:40] + prompt_of(30, 9))
+    tiled = rig.add(PROMPT[:40] + prompt_of(50, 9))
     rig.step()
     request = rig.add(PROMPT)
     rig.step()
@@ -119,7 +101,7 @@ def test_another_prompt_can_be_left_to_the_engine(replay, log):
     extra = replay(on_miss="prefill")
     log.clear()
     rig = Rig(extra=extra)
-    request = rig.add(230)
+    request = rig.add(prompt_of(230, 1))
     assert receipt_of(rig, request) == (None, 0, 229)
     rig.assert_wrote({})
     assert rig.metrics["requests_not_filled:not_offered"] == 1
@@ -213,3 +195,90 @@ def test_format_1_from_mi300_replays_there_and_nowhere_else(replay, tmp_path, mo
         assert receipt_of(rig, rig.add(PROMPT)) == ("exact", 99, 0)
     with pytest.raises(KVFillError, match="dtype is 'float8_e4m3fnuz' in the recording"):
         Rig(groups, extra)
+
+
+MORE = prompt_of(300, 5)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "receipt"),
+    [
+        (PROMPT + MORE[:20], {}, ("exact", 99, 20)),
+        (PROMPT[:60] + MORE[:20], {}, ("exact", 60, 19)),
+        (PROMPT + MORE[:98], {}, ("exact", 99, 98)),
+        (PROMPT + MORE[:99], {}, ("tiled", 198, 0)),
+        (PROMPT + MORE[:20], {"max_computed_tokens": 20}, ("exact", 99, 20)),
+        (PROMPT + MORE[:20], {"max_computed_tokens": 19}, ("tiled", 119, 0)),
+        (PROMPT + MORE, {"on_miss": "prefill", "max_computed_tokens": 0}, ("exact", 99, 300)),
+        (PROMPT[:16] + MORE, {"on_miss": "prefill"}, ("exact", 16, 299)),
+        (PROMPT[:15] + MORE, {"on_miss": "prefill"}, (None, 0, 314)),
+    ],
+    ids=range(9),
+)
+def test_the_longest_recorded_prefix_is_replayed_and_the_rest_computed(
+    prompt, options, receipt, replay, log
+):
+    rig = Rig(extra=replay(prompts=[PROMPT[:30], PROMPT], **options))
+    request = rig.add(prompt)
+    rig.step()
+    if receipt[1] in (60, 99):
+        assert_holds(rig, request, range(-(-receipt[1] // 16)))
+    assert receipt_of(rig, request) == receipt
+    assert sum("filled only in part" in line for line in log) == (receipt[0] == "exact")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "receipt"),
+    [(PROMPT + MORE[:20], ("exact", 99, 20)), (PROMPT[:90] + MORE[:9], ("exact", 69, 29))],
+    ids=["longest", "shorter"],
+)
+def test_with_recurrent_state_only_a_whole_recorded_prompt_is_a_prefix(prompt, receipt, replay):
+    groups = [kv.attention(), kv.mamba()]
+    rig = Rig(groups, replay(groups, prompts=[PROMPT[:70], PROMPT]))
+    request = rig.add(prompt)
+    rig.step()
+    assert_holds(rig, request, [0], group=1, prompt=PROMPT[: receipt[1] + 1])
+    assert receipt_of(rig, request) == receipt
+
+
+def test_the_mismatch_error_prints_a_command_that_mends_it(replay, tmp_path):
+    extra, groups = replay(), [kv.attention(block_size=32, num_kv_heads=1)]
+    parallel = {"tensor_parallel_size": 2, "rank": 1}
+    with pytest.raises(KVFillError) as refusal:
+        Rig(groups, extra, parallel=parallel)
+    assert main(shlex.split(str(refusal.value).partition("To convert it: kvfill ")[2])) == 0
+    extra["strategy"]["path"] += "-converted"
+    rig = Rig(groups, extra, parallel=parallel)
+    request = rig.add(PROMPT)
+    rig.step()
+    layer = rig.worker._groups[0].layers[0]
+    recorded = noise(PROMPT, 0, layer.name, Recording(tmp_path).manifest.ranks[0][layer.name])
+    second_head = recorded[:, 1].flatten(0, 1)[:99]
+    assert torch.equal(layer.view[rig.table(request)].flatten(0, 2)[:99], second_head)
+
+
+def test_format_1_replays_with_a_warning_of_what_is_unchecked(replay, tmp_path, log):
+    extra = replay()
+    Rig(extra=extra)
+    assert not any("unchecked" in line for line in log)
+    rewrite_as_format_1(tmp_path, {})
+    rig = Rig(extra=extra)
+    assert receipt_of(rig, rig.add(PROMPT)) == ("exact", 99, 0)
+    (warning,) = (line for line in log if "unchecked" in line)
+    assert all(gap in warning for gap in ("4 KiB", "--hf-config-path", "LongRoPE"))
+
+
+@pytest.mark.parametrize(("modules", "warnings"), [(1, 0), (3, 1)])
+def test_several_mtp_modules_are_warned_of(modules, warnings, replay, log):
+    from vllm.config import SpeculativeConfig
+
+    rig = Rig(extra=replay())
+    speculation = object.__new__(SpeculativeConfig)
+    config = SimpleNamespace(
+        num_nextn_predict_layers=modules, model_type="deepseek_mtp", n_predict=modules
+    )
+    draft = SimpleNamespace(hf_config=config, hf_text_config=config)
+    vars(speculation).update(method="mtp", num_speculative_tokens=3, draft_model_config=draft)
+    rig.config.speculative_config = speculation
+    ConnectorScheduler(rig.worker._config, rig.config, rig.kv_cache_config)
+    assert sum("several MTP modules" in line for line in log) == warnings

@@ -17,7 +17,7 @@ class Recorder:
         with RecordingFolder(path) as folder:
             identity, layers = rig.worker.describe_cache()
             folder.begin({}, identity, [layers])
-            rig.worker.begin_prompt(folder.staging, prompt)
+            rig.worker.begin_prompt(folder.staging, folder.ranks, prompt)
             request = rig.add(prompt[:-1], max_tokens=1)
             while (start := request.num_computed_tokens) < len(prompt) - 1:
                 output = rig.start_step()

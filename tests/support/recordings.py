@@ -4,9 +4,9 @@ import json
 
 import torch
 
-from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.recording.folder import RecordingFolder
-from kvfill.core.recording.manifest import Manifest
+from kvfill.core.recording.format_1 import NOT_IN_FORMAT_1
+from kvfill.core.recording.manifest import Manifest, StoredLayer
 from kvfill.core.recording.page_file import PageFileWriter, prompt_id, token_bytes
 
 
@@ -34,7 +34,7 @@ def noise(prompt, rank, name, layer):
 
 def write_recording(folder, prompts, ranks=None, identity=None):
     ranks = [
-        {name: PageFormat.model_validate(layer) for name, layer in layers.items()}
+        {name: StoredLayer.model_validate(layer) for name, layer in layers.items()}
         for layers in ranks or [{"layer": layer_record()}]
     ]
     with RecordingFolder(folder) as recording:
@@ -55,7 +55,17 @@ def rewrite_as_format_1(folder, changes):
     """Describe a recording's layers as format 1 did: with these changes, and no later field."""
     content = json.loads((folder / "manifest.json").read_bytes())
     del content["checksum"]
+    content["valid_for"] = {
+        k: v for k, v in content["valid_for"].items() if k not in NOT_IN_FORMAT_1
+    }
     for layer in (layer for rank in content["ranks"] for layer in rank.values()):
-        del layer["kernel_pages"], layer["kernel_page_padding"]
+        for field in (
+            "kernel_pages",
+            "kernel_page_padding",
+            "keeps_order",
+            "stored_in_rank",
+            "final_window",
+        ):
+            del layer[field]
         layer.update(changes)
     (folder / "manifest.json").write_bytes(Manifest(**content | {"version": 1}).to_json())

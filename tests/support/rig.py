@@ -192,7 +192,9 @@ class Rig:
 
     def start_step(self):
         """Schedule, and let the worker load. `finish_step` stands in for the forward pass."""
-        output = self.scheduler.schedule()
+        return self.load(self.scheduler.schedule())
+
+    def load(self, output):
         output.sampling = {
             name
             for name in output.num_scheduled_tokens

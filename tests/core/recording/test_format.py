@@ -1,6 +1,7 @@
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from kvfill.core.recording.folder import RecordingFolder
 from kvfill.core.recording.index import PromptIndex
 from kvfill.core.recording.page_file import token_bytes
 from kvfill.core.recording.reader import Recording
+from tests.support import recordings
 from tests.support.recordings import layer_record, noise, write_recording
 
 PROMPTS = [list(range(40)), list(range(5, 22))]
@@ -101,6 +103,12 @@ def point_at(path):
         (lambda folder: edit_manifest(folder, lambda m: m.update(version=3)), "version 3, newer"),
         (lambda folder: edit_manifest(folder, lambda m: m["prompts"].pop()), "damaged or edited"),
         (lambda folder: edit_manifest(folder, lambda m: m.pop("ranks")), "malformed at .*ranks"),
+        (
+            lambda folder: edit_manifest(
+                folder, lambda m: m["ranks"][1]["state"].update(stored_in_rank=2)
+            ),
+            "rank 2 does not hold state",
+        ),
         (point_at("../elsewhere"), "points outside its folder"),
         (point_at("/elsewhere"), "points outside its folder"),
         (link_outside, "a link that points outside"),
@@ -170,6 +178,7 @@ def test_another_engine_cannot_add_to_a_recording(folder):
 
 KILLED_WRITER = """
 import os, pathlib, signal, sys
+from tests.support import recordings
 from tests.support.recordings import layer_record, write_recording
 
 def write(folder, calls):
@@ -217,13 +226,54 @@ def test_the_manifest_is_not_rewritten_more_than_the_data_justifies(tmp_path, mo
 TOKENS = st.lists(st.sampled_from([0, 1, 256]), min_size=2, max_size=6)
 
 
-@settings(max_examples=300)
-@given(st.lists(TOKENS, max_size=8), TOKENS, st.booleans())
-def test_the_index_finds_what_a_scan_would(prompts, wanted, prefixes_match):
-    found = PromptIndex(map(token_bytes, prompts), prefixes_match).find(token_bytes(wanted))
-    usable = [
-        index
-        for index, prompt in enumerate(prompts)
-        if prompt[:-1][: len(wanted) - 1 if prefixes_match else None] == wanted[:-1]
-    ]
-    assert found in usable if usable else found is None
+@settings(max_examples=500)
+@given(st.lists(st.tuples(TOKENS, st.booleans()), max_size=8), TOKENS, st.integers(1, 3))
+def test_the_index_finds_what_a_scan_would(prompts, wanted, least):
+    def usable_tokens(prompt, can_cut):
+        shared = max(n for n in range(len(wanted)) if n < len(prompt) and prompt[:n] == wanted[:n])
+        is_worth_it = can_cut and shared >= min(least, len(wanted) - 1)
+        return shared if shared == len(prompt) - 1 or is_worth_it else 0
+
+    index = PromptIndex([(token_bytes(prompt), can_cut) for prompt, can_cut in prompts], least)
+    found = index.longest_prefix(token_bytes(wanted))
+    best = max((usable_tokens(*prompt) for prompt in prompts), default=0)
+    assert (found.tokens if found else 0) == best
+    if found:
+        assert prompts[found.prompt_index][0][:-1][:best] == wanted[:best]
+
+
+def test_a_folder_of_links_in_the_hubs_cache_opens(folder, tmp_path):
+    repository = tmp_path / "datasets--someone--kv"
+    snapshot = repository / "snapshots/0123abcd/llama"
+    (repository / "blobs").mkdir(parents=True)
+    (snapshot / "pages").mkdir(parents=True)
+    for number, file in enumerate([folder / "manifest.json", *page_files(folder)]):
+        link, blob = (
+            snapshot / file.relative_to(folder),
+            file.rename(repository / f"blobs/{number}"),
+        )
+        link.symlink_to(os.path.relpath(blob, link.parent))
+    assert open_whole(snapshot) == list(map(token_bytes, PROMPTS))
+    link.unlink()
+    link.symlink_to(blob.rename(repository / "elsewhere"))
+    with pytest.raises(RecordingError, match="a link that points outside"):
+        open_whole(snapshot)
+
+
+def test_ranks_that_turn_out_equal_share_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        recordings, "noise", lambda prompt, rank, *rest: noise(prompt, rank // 2, *rest)
+    )
+    write_recording(tmp_path, PROMPTS, [LAYERS] * 4)
+    assert len(page_files(tmp_path)) == 2 * len(PROMPTS)
+    assert open_whole(tmp_path) == list(map(token_bytes, PROMPTS))
+
+
+def test_a_recording_of_format_1_stays_one_when_it_is_added_to(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[2] / "data/format-1/recording", tmp_path / "r")
+    before = json.loads((folder / "manifest.json").read_text())
+    identity = before["valid_for"] | {"long_rope": False}
+    write_recording(folder, [[1, 2, 3]], before["ranks"], identity)
+    after = json.loads((folder / "manifest.json").read_text())
+    assert (len(open_whole(folder)), len(after.pop("prompts"))) == (3, 3)
+    assert after | {"checksum": None} == {k: before[k] for k in after} | {"checksum": None}
