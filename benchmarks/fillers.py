@@ -10,6 +10,7 @@ from kvfill.core.config import build_strategy
 from kvfill.core.fill.filler import Filler
 from kvfill.core.fill.plan import PlanBuilder
 from kvfill.core.recording.folder import RecordingFolder
+from kvfill.core.recording.manifest import StoredLayer
 from kvfill.core.recording.page_file import PageFileWriter, prompt_id, token_bytes
 from kvfill.plugins import Cache, Request
 
@@ -31,6 +32,7 @@ def describe(workload):
                 kind="state" if index else "attention",
                 shape=list(page),
                 page_shape=list(view.shape[1:]),
+                kernel_block_size=span,
                 tokens_per_page=span,
             )
             layers.append(CacheLayer(f"group{index}.{number}", page_format, view))
@@ -47,7 +49,9 @@ def prompts_of(workload):
 def record(workload, folder):
     """A recording of the workload's prompts, with random bytes for pages."""
     layers = {
-        layer.name: layer.page_format for group in describe(workload) for layer in group.layers
+        layer.name: StoredLayer(**layer.page_format.model_dump())
+        for group in describe(workload)
+        for layer in group.layers
     }
     prompts = prompts_of(workload)
     most = max(layer.bytes_for(len(prompts[0])) for layer in layers.values())

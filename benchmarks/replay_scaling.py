@@ -1,7 +1,9 @@
-"""How replay's time and memory grow with the recording, in bytes and in prompts."""
+"""How the time and memory of replay and of `kvfill convert` grow, in bytes and in prompts."""
 
+import multiprocessing
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -10,28 +12,39 @@ from benchmarks import fillers
 from benchmarks.measuring import median_seconds, print_headings, print_row, with_peak_mib
 from benchmarks.workloads import SHAPES, Shape, Workload
 from kvfill.core.config import build_strategy
+from kvfill.core.recording.convert import Conversion
+from kvfill.core.recording.reader import Recording
 from kvfill.core.writer.writer import HOST, proven_kernel
 from kvfill.plugins import Request
 
-TINY_PAGES = Shape(2, 16, 1, 32, 32)
-CASES = [
-    (SHAPES["llama-3-8b"], 1, 256),
-    (SHAPES["llama-3-8b"], 1, 2560),
-    (TINY_PAGES, 1000, 16),
-    (TINY_PAGES, 10_000, 160),
-]
+TINY_PAGES = Shape(2, 16, 2, 16, 16)
+# Each case, and then the same at ten times the size.
+CASES = {
+    "bytes": [(SHAPES["llama-3-8b"], 1, 128), (SHAPES["llama-3-8b"], 1, 1280)],
+    "prompts": [(TINY_PAGES, 1024, 16), (TINY_PAGES, 10_240, 160)],
+}
 
 
-def measure(workload, folder):
+def timed(action):
     started = time.perf_counter()
-    fillers.record(workload, folder)
-    writing = time.perf_counter() - started
+    return action(), time.perf_counter() - started
+
+
+def measure(shape, prompts, mib):
+    torch.set_num_threads(1)
+    proven_kernel(HOST)
+    workload = Workload(shape, prompts, mib, "LBHNC", HOST)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "recording")
+        fillers.record(workload, folder)
+        return [prompts, workload.num_bytes >> 20, *replay(workload, folder), *convert(folder)]
+
+
+def replay(workload, folder):
     choice = {"name": "replay", "path": str(folder)}
 
     def start_and_step():
-        started = time.perf_counter()
-        step, _ = fillers.start(workload, choice)
-        starting = time.perf_counter() - started
+        (step, _), starting = timed(lambda: fillers.start(workload, choice))
         step()
         return step, starting
 
@@ -45,18 +58,30 @@ def measure(workload, folder):
         "find": lambda: [strategy.offer(Request(prompt=prefix)) for _ in range(100)],
     }
     seconds = median_seconds(steps, 5, HOST)
-    times = writing, starting, seconds["step"] * 1e3, seconds["find"] * 1e4
-    return [*(f"{each:.1f}" for each in times), f"{memory:.0f}"]
+    return starting, seconds["step"] * 1e3, seconds["find"] * 1e4, memory
+
+
+def convert(folder):
+    def to_two_ranks_and_blocks_of_32():
+        return timed(lambda: Conversion(Recording(folder), 2, 32).write(folder.with_name("out")))
+
+    (_, seconds), memory = with_peak_mib(to_two_ranks_and_blocks_of_32, HOST)
+    return seconds, memory
 
 
 def main():
-    torch.set_num_threads(1)
-    proven_kernel(HOST)
-    print_headings("prompts", "MiB", "write s", "start-up s", "fill ms", "look-up µs", "extra MiB")
-    for shape, prompts, mib in CASES:
-        workload = Workload(shape, prompts, mib, "LBHNC", HOST)
-        with tempfile.TemporaryDirectory() as folder:
-            print_row(prompts, workload.num_bytes >> 20, *measure(workload, Path(folder)))
+    print_headings(
+        *("ten times the", "prompts", "MiB", "start-up s", "fill ms", "look-up µs", "replay MiB"),
+        *("convert s", "convert MiB"),
+    )
+    for name, cases in CASES.items():
+        rows = []
+        for case in cases:
+            # A process each, so that none reuses memory that another has freed.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                rows.append(pool.submit(measure, *case).result())
+            print_row(name, *rows[-1][:2], *(f"{value:.1f}" for value in rows[-1][2:]))
+        print_row("ratio", *(f"{b / a:.1f}x" if a else "-" for a, b in zip(*rows, strict=True)))
 
 
 if __name__ == "__main__":
