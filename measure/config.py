@@ -6,6 +6,8 @@ from typing import Annotated, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from kvfill.measure.prompts.options import PromptOptions
+
 DEFAULT_COMPARE_COUNT = 8
 # With a precision to reach. Fewer repeats agree by luck too often.
 MIN_PRECISE_REPEATS, MAX_PRECISE_REPEATS = 5, 30
@@ -43,7 +45,7 @@ class BenchConfig(TimingConfig):
     csv_path: str | Path | None = None
 
 
-class PromptsConfig(EngineConfig):
+class PromptsConfig(EngineConfig, PromptOptions):
     prompts: str | Path
     context: Length | None = None
     count: Count | None = None

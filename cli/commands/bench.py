@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from kvfill.cli import arguments
 from kvfill.errors import KVFillError
 from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
-from kvfill.measure.jobs import run_bench
+from kvfill.measure.jobs.bench import run_bench
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -4,13 +4,14 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from kvfill.cli import arguments
+from kvfill.cli.prompt_arguments import add_prompt_arguments
 from kvfill.measure.config import DEFAULT_COMPARE_COUNT, CompareConfig
-from kvfill.measure.jobs import run_compare
+from kvfill.measure.jobs.compare import run_compare
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_engine_arguments(parser)
-    arguments.add_prompt_arguments(parser, DEFAULT_COMPARE_COUNT)
+    add_prompt_arguments(parser, DEFAULT_COMPARE_COUNT)
     parser.add_argument(
         "--recording", type=Path, metavar="DIR", help="for replay (default: record one first)"
     )
