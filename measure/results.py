@@ -79,6 +79,10 @@ class Point(Model):
     acceptance_length: float | None = None
     accepted_tokens: int | None = None
     drafted_tokens: int | None = None
+    tokens_per_s_per_device: float | None = None
+    cache_usage: float | None = None
+    mix: str | None = None
+    percentile_ms: float | None = None
 
 
 class Skipped(Model):
@@ -86,6 +90,7 @@ class Skipped(Model):
     batch: int
     reason: str
     largest_batch: int | None = None  # A CSV of format 1 lacks it.
+    mix: str | None = None
 
 
 class MaxBatch(Model):
@@ -95,6 +100,7 @@ class MaxBatch(Model):
     batch: int
     tpot_ms: float | None = None
     limited_by: str
+    mix: str | None = None
 
 
 class BenchProvenance(Provenance):
@@ -103,6 +109,7 @@ class BenchProvenance(Provenance):
     repeats: int
     precision: float | None = None
     max_tpot_ms: float | None = None
+    percentile: float | None = None
 
 
 class BenchResult(Result):

@@ -156,13 +156,14 @@ class Sweep:
         medians = [repeat.step_ms_median for repeat in timings]
         margin = self._margin(timings) if len(timings) > 1 else None
         median, p90, p99 = map(float, np.percentile(timing.step_ms, [50, 90, 99]))
-        asked = self._contexts[context]
+        asked, devices = self._contexts[context], self._provenance.devices
         return Point(
             context=context,
             batch=batch,
             tpot_ms=tpot,
             tokens_per_s=batch * 1000 / tpot,
             tokens_per_s_per_user=1000 / tpot,
+            tokens_per_s_per_device=batch * 1000 / tpot / devices if devices else None,
             step_ms_median=median,
             step_ms_p90=p90,
             step_ms_p99=p99,

@@ -44,7 +44,7 @@ def to_csv(result: BenchResult) -> str:
     content = result.model_dump()
     shared = content["provenance"] | {column: content[column] for column in RESULT_COLUMNS}
     searches = {
-        found["context"]: {column: found[field] for column, field in SEARCH_COLUMNS.items()}
+        _series(found): {column: found[field] for column, field in SEARCH_COLUMNS.items()}
         for found in content["max_batch"]
     }
     skipped = [row | {"skipped": row["reason"]} for row in content["skipped"]]
@@ -52,7 +52,7 @@ def to_csv(result: BenchResult) -> str:
     writer = csv.writer(text)
     writer.writerow(COLUMNS)
     for row in content["points"] + skipped:
-        cells = row | shared | searches.get(row["context"], {})
+        cells = row | shared | searches.get(_series(row), {})
         writer.writerow(_to_cell(cells.get(column)) for column in COLUMNS)
     return text.getvalue()
 
@@ -77,17 +77,23 @@ def from_csv(text: str, where: str) -> dict[str, Any]:
     if differing := [key for other in shared for key in other if other[key] != shared[0][key]]:
         raise KVFillError(f"{where} mixes several sweeps: its rows differ in {differing[0]}")
     searches = {
-        row.get("context"): {field: row.get(column) for column, field in SEARCH_COLUMNS.items()}
+        _series(row): {field: row.get(column) for column, field in SEARCH_COLUMNS.items()}
         for row in rows
         if "max_batch" in row
     }
     return {
         "points": [row for row in rows if "skipped" not in row],
         "skipped": [row | {"reason": row["skipped"]} for row in rows if "skipped" in row],
-        "max_batch": [found | {"context": context} for context, found in searches.items()],
+        "max_batch": [
+            found | {"context": context, "mix": mix} for (context, mix), found in searches.items()
+        ],
         "provenance": rows[0],
         **{column: rows[0][column] for column in RESULT_COLUMNS if column in rows[0]},
     }
+
+
+def _series(row: dict[str, Any]) -> tuple[object, object]:
+    return row.get("context"), row.get("mix")
 
 
 def _to_cell(value: object) -> object:
