@@ -69,7 +69,7 @@ def costs_us(engine, batch):
     from vllm.v1.engine.core_client import InprocClient
 
     Device.step_ms = 0.0
-    prompts = Workload(engine.info, OUTPUT_LEN).prompts(CONTEXT, batch, 0)
+    prompts = Workload(engine.info, OUTPUT_LEN).made_up_prompts([CONTEXT] * batch, 0)
     with (
         calls_timed(InprocClient, ["get_output"]) as steps,
         calls_timed(type(engine.connector), HOOKS) as hooks,

@@ -15,6 +15,7 @@ from kvfill.measure.reports.saving import writable
 from kvfill.text import parse_json
 
 ConfigType = TypeVar("ConfigType", bound=EngineConfig)
+Item = TypeVar("Item")
 UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 
 
@@ -30,7 +31,16 @@ def at_least(least: int) -> Callable[[str], int]:
     return count
 
 
-def list_of(parse: Callable[[str], int]) -> Callable[[str], list[int]]:
+def length_or_range(text: str) -> int | tuple[int, int]:
+    if ".." not in text:
+        return at_least(2)(text)
+    shortest, longest = map(at_least(2), text.split("..", 1))
+    if shortest > longest:
+        raise ArgumentTypeError(f"{text!r} must name the shorter length first")
+    return shortest, longest
+
+
+def list_of(parse: Callable[[str], Item]) -> Callable[[str], list[Item]]:
     return lambda text: list(dict.fromkeys(map(parse, text.split(","))))
 
 
@@ -41,6 +51,15 @@ def positive_number(text: str) -> float:
     except ValueError:
         pass
     raise ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def percentile(text: str) -> float:
+    try:
+        if 0 < (value := float(text.strip().lower().removeprefix("p"))) < 100:
+            return value
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a percentile between 0 and 100, such as 99")
 
 
 def strategy_choice(text: str) -> object:

@@ -17,6 +17,9 @@ class EngineInfo:
     max_num_batched_tokens: int
     num_speculative_tokens: int = 0
     is_moe: bool = False
+    num_ranks: int = 1  # data-parallel ones
+    # Output beyond `output_len` that a batch may need while its requests arrive one by one.
+    head_start_tokens: int = 0
 
 
 class BatchShape(NamedTuple):
@@ -62,6 +65,17 @@ class Run:
     fidelities: set[str] = field(default_factory=set)
     fill_ms: float = 0.0  # on one worker
     counts: dict[str, float] = field(default_factory=dict)  # the connector's counters
+    cache_usage: float | None = None  # once every request has its first token
+    # What else may have bent its timing: a clause for each topic.
+    doubts: dict[str, str] = field(default_factory=dict)
+
+
+class BatchRefused(Exception):
+    """An engine whose limits cannot be asked for has shown one."""
+
+    def __init__(self, limit: str, largest_batch: int) -> None:
+        super().__init__(limit, largest_batch)
+        self.limit, self.largest_batch = limit, largest_batch
 
 
 class Backend(Protocol):
@@ -72,7 +86,10 @@ class Backend(Protocol):
         """What keeps these requests from decoding together to their end, if anything does."""
 
     def run(self, prompts: Sequence[list[int]], output_len: int) -> Run:
-        """Decode greedily. The engine is idle before and after, with every block free."""
+        """Decode greedily. The engine is idle before and after, with every block free.
+
+        It may raise `BatchRefused`.
+        """
 
     def warnings(self) -> list[str]:
         """Those of the connector and its strategy since the engine started."""

@@ -1,8 +1,10 @@
 """What a reader must know before trusting a result's numbers. These become its `warnings`."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from kvfill.measure.results import BenchResult, MaxBatch, Outcome, Point, Provenance
+from kvfill.measure.search import Trial
 from kvfill.text import counted
 
 # A point whose 95% interval reaches further than this is noisy, unless a precision was given.
@@ -11,11 +13,25 @@ NOISY_PERCENT = 10
 MIN_STEPS = 3
 # How far the measured acceptance length may be from a forced one.
 FORCED_TOLERANCE = 0.1
+# A percentile needs this many steps on its far side.
+STEPS_BEYOND = 2
+
+
+def steps_for(percentile: float) -> int:
+    return math.ceil(round(STEPS_BEYOND * 100 / min(percentile, 100 - percentile), 6))
+
+
+def of_doubts(doubts: Sequence[tuple[Point, Mapping[str, str]]]) -> Iterator[str]:
+    """One warning for each topic, in the words of the last point that has it."""
+    for topic in dict.fromkeys(topic for _, found in doubts for topic in found):
+        *others, (point, found) = [each for each in doubts if topic in each[1]]
+        also = f" Likewise at {_named([other for other, _ in others])}." if others else ""
+        yield f"At {_named([point])}, {found[topic]}.{also}"
 
 
 def of_sweep(result: BenchResult) -> Iterator[str]:
     provenance, points = result.provenance, result.points
-    shortened = {point.requested_context: point.context for point in points}
+    shortened = {point.requested_context: point.mix or point.context for point in points}
     for asked, context in shortened.items():
         if asked:
             yield (
@@ -26,6 +42,13 @@ def of_sweep(result: BenchResult) -> Iterator[str]:
         yield from _of_interruptions(point)
     if few := [p for p in points if p.timed_steps < MIN_STEPS * len(p.repeat_tpot_ms)]:
         yield f"Under {MIN_STEPS} steps a run were timed at {_named(few)}: raise --output-len."
+    if percentile := provenance.percentile:
+        needed = steps_for(percentile)
+        if few := [point for point in points if point.timed_steps < needed]:
+            yield (
+                f"p{percentile:g} needs {needed} timed steps, and {_named(few)} had fewer: "
+                "raise --output-len."
+            )
     if noisy := [point for point in points if point.noisy]:
         limit = provenance.precision or NOISY_PERCENT
         advice = "raise --output-len" if provenance.precision else "--precision repeats until it is"
@@ -76,7 +99,7 @@ def _of_interruptions(point: Point) -> Iterator[str]:
     if point.preemptions:
         events.append(f"{counted(point.preemptions, 'preemption')} cut the timing short")
     if events:
-        yield f"Context {point.context}, batch {point.batch}: {' and '.join(events)}."
+        yield f"Context {point.mix or point.context}, batch {point.batch}: {' and '.join(events)}."
 
 
 def _of_acceptance(points: Sequence[Point], provenance: Provenance) -> Iterator[str]:
@@ -105,20 +128,21 @@ def _of_forcing(provenance: Provenance) -> Iterator[str]:
 
 def _of_search(found: MaxBatch, points: Sequence[Point], target: float) -> Iterator[str]:
     def is_doubtful(point: Point) -> bool:
-        low, high = point.tpot_ms_low or point.tpot_ms, point.tpot_ms_high or point.tpot_ms
         if point.batch > found.batch:
-            return low <= target and not point.preemptions
-        return high > target
+            return Trial.of(point).low_ms <= target and not point.preemptions
+        return Trial.of(point).high_ms > target
 
-    if doubtful := [p for p in points if p.context == found.context and is_doubtful(p)]:
+    ours = [point for point in points if (point.context, point.mix) == (found.context, found.mix)]
+    if doubtful := [point for point in ours if is_doubtful(point)]:
         batches = " or ".join(str(point.batch) for point in doubtful)
+        remedy = "A longer --output-len" if doubtful[0].percentile_ms else "A small --precision"
         yield (
-            f"The largest batch at context {found.context} is uncertain: batch {batches} may "
-            f"lie on the other side of {target:g} ms. A small --precision narrows that."
+            f"The largest batch at context {found.mix or found.context} is uncertain: batch "
+            f"{batches} may lie on the other side of {target:g} ms. {remedy} narrows that."
         )
 
 
 def _named(points: Sequence[Point]) -> str:
     if len(points) > 2:
         return f"{len(points)} points"
-    return " and ".join(f"context {point.context}, batch {point.batch}" for point in points)
+    return " and ".join(f"context {p.mix or p.context}, batch {p.batch}" for p in points)

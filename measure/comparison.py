@@ -14,7 +14,7 @@ from kvfill.measure.config import CompareConfig, StrategyChoice
 from kvfill.measure.intervals import paired_change
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results import CompareProvenance, CompareResult, Outcome
-from kvfill.measure.sweep import largest_passing
+from kvfill.measure.search import largest_passing
 from kvfill.measure.timing import Timing, first_token_ms, pooled, time_run
 from kvfill.measure.verdict import cheapest_within, is_within
 from kvfill.measure.workload import Workload

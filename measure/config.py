@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
 
 from kvfill.measure.prompts.options import PromptOptions
 
@@ -12,7 +12,15 @@ DEFAULT_COMPARE_COUNT = 8
 # With a precision to reach. Fewer repeats agree by luck too often.
 MIN_PRECISE_REPEATS, MAX_PRECISE_REPEATS = 5, 30
 
+
+def _ascending(ends: tuple[int, int]) -> tuple[int, int]:
+    if ends[0] > ends[1]:
+        raise ValueError("a range names its shortest length first")
+    return ends
+
+
 Length: TypeAlias = Annotated[int, Field(ge=2)]
+LengthRange: TypeAlias = Annotated[tuple[Length, Length], AfterValidator(_ascending)]
 Count: TypeAlias = Annotated[int, Field(ge=1)]
 Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 # A name, or an object with a name and options, as the connector's `strategy` key takes it.
@@ -36,10 +44,11 @@ class TimingConfig(EngineConfig):
 class BenchConfig(TimingConfig):
     """Every batch at every context."""
 
-    contexts: Sequence[Length] = Field((1024,), min_length=1)
+    contexts: Sequence[Length | LengthRange] = Field((1024,), min_length=1)
     batches: Sequence[Count] = Field((1,), min_length=1)
     strategy: StrategyChoice = "random"
     max_tpot_ms: Positive | None = None
+    percentile: Annotated[float, Field(gt=0, lt=100)] | None = None
     repeats: Count = 3
     precision: Positive | None = None  # in percent
     csv_path: str | Path | None = None

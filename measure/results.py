@@ -83,6 +83,8 @@ class Point(Model):
     cache_usage: float | None = None
     mix: str | None = None
     percentile_ms: float | None = None
+    percentile_ms_low: float | None = None
+    percentile_ms_high: float | None = None
 
 
 class Skipped(Model):

@@ -22,6 +22,12 @@ class Timing:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     device_steps_ms: tuple[float, ...] = ()
+    num_streams: int = 1  # From a server, each request's stream gives every step once.
+    is_bunched: bool = False  # Many tokens came several at a time, for an unknown cause.
+
+    @property
+    def num_steps(self) -> int:
+        return max(1, round(len(self.step_ms) / self.num_streams))
 
     @property
     def step_ms_median(self) -> float:
@@ -45,11 +51,20 @@ class Timing:
 
     def tpot_ms(self, speculative: bool) -> float:
         """The median; with speculation, whose steps differ by design, the mean."""
-        return self.tpot_ms_mean if speculative else self.tpot_ms_median
+        return self.tpot_ms_mean if speculative or self.is_bunched else self.tpot_ms_median
+
+
+@dataclass
+class TimedRun(Run):
+    """The run of a backend that sees no steps, and so has its own way to time them."""
+
+    timing: Timing | None = None
 
 
 def time_run(run: Run) -> Timing | None:
     """None if the whole batch never decoded together."""
+    if isinstance(run, TimedRun):
+        return run.timing
     ends = _steady_step_ends(run.events, len(run.token_ids), run.first_preempted_at)
     ends = ends[min(WARM_UP_STEPS, len(ends) // 4) :]
     if len(ends) > 2:
@@ -77,6 +92,8 @@ def pooled(timings: Sequence[Timing]) -> Timing:
         sum(timing.drafted_tokens for timing in timings),
         sum(timing.accepted_tokens for timing in timings),
         tuple(step for timing in timings for step in timing.device_steps_ms),
+        timings[0].num_streams,
+        any(timing.is_bunched for timing in timings),
     )
 
 

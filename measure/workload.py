@@ -1,13 +1,20 @@
 """The prompts of a sweep's batches, and how long their outputs must be."""
 
+from __future__ import annotations
+
 from array import array
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvfill.core.recording.reader import Recording
 from kvfill.measure.backend import BatchShape, EngineInfo
+from kvfill.measure.mixes import Mix, OneLength, Range
+
+if TYPE_CHECKING:
+    from kvfill.core.recording.reader import Recording
 
 
 @dataclass(frozen=True)
@@ -16,16 +23,50 @@ class Workload:
     output_len: int
     may_prefill: bool = False
     recording: Recording | None = None
+    traffic: Mix | None = None  # from a file, in place of contexts
+
+    def mixes(self, contexts: Sequence[int | tuple[int, int]]) -> dict[Mix, int]:
+        """Each mix to measure, and the longest context that was asked of it."""
+        if self.traffic:
+            return {self.traffic: self.traffic.longest}
+        asked = {}
+        for context in contexts:
+            shortest, longest = (context, context) if isinstance(context, int) else context
+            fitted = self._with_room_for_output(longest)
+            asked[min(shortest, fitted), fitted] = longest
+        return {
+            OneLength(high) if low == high else Range(low, high, self.info.seed): longest
+            for (low, high), longest in asked.items()
+        }
 
     def shape(self, prompt_lengths: Mapping[int, int]) -> BatchShape:
         """With a real prefill, outputs are longer, so that all of them still overlap."""
         extra = self._head_start(prompt_lengths) if self.may_prefill else 0
         return BatchShape(prompt_lengths, self.output_len + extra, self.may_prefill)
 
-    def prompts(self, context: int, batch: int, repeat: int) -> list[list[int]]:
-        prompts = recorded_prompts(self.recording, context, batch) if self.recording else []
-        seed = self.info.seed % (1 << 64), context, batch, repeat
-        return prompts + random_prompts(self.info.vocab_size, context, batch - len(prompts), seed)
+    def shape_of(self, mix: Mix, batch: int) -> BatchShape:
+        return self.shape(Counter(mix.lengths(batch)))
+
+    def prompts(self, mix: Mix, batch: int, repeat: int) -> list[list[int]]:
+        return mix.prompts(batch) or self.made_up_prompts(mix.lengths(batch), repeat)
+
+    def made_up_prompts(self, lengths: Sequence[int], repeat: int) -> list[list[int]]:
+        """The one place that turns lengths into prompts. They may come in another order."""
+        seed = self.info.seed % (1 << 64), max(lengths), len(lengths), repeat
+        prompts: list[list[int]] = []
+        others: list[int] = []
+        for length, count in Counter(lengths).items():
+            recorded = recorded_prompts(self.recording, length, count) if self.recording else []
+            prompts += recorded
+            others += [length] * (count - len(recorded))
+        return prompts + random_prompts(self.info.vocab_size, others, seed)
+
+    def _with_room_for_output(self, context: int) -> int:
+        most = self.info.max_model_len
+        if most - self.output_len < context <= most:
+            longest = longest_context(self.info, self.output_len)
+            return longest if longest >= 2 else context
+        return context
 
     def _head_start(self, prompt_lengths: Mapping[int, int]) -> int:
         """Tokens that the first request may generate while the last still waits for its prefill."""
@@ -38,12 +79,17 @@ class Workload:
         return -(-total // max(1, budget - batch * per_step)) * per_step
 
 
-def random_prompts(vocab: int, context: int, count: int, seed: Sequence[int]) -> list[list[int]]:
+def longest_context(info: EngineInfo, output_len: int) -> int:
+    return info.max_model_len - output_len - info.head_start_tokens
+
+
+def random_prompts(vocab: int, lengths: Sequence[int], seed: Sequence[int]) -> list[list[int]]:
     generator = np.random.default_rng(seed)
-    tokens = generator.integers(vocab, size=(count, context), dtype=np.int32)
+    tokens = generator.integers(vocab, size=sum(lengths), dtype=np.int32)
+    ends = np.cumsum(lengths, dtype=np.int64)
     # Equal last tokens would send the first step of every request to the same experts.
-    tokens[:, -1] = generator.choice(vocab, count, replace=count > vocab)
-    return list(tokens.tolist())
+    tokens[ends - 1] = generator.choice(vocab, len(ends), replace=len(ends) > vocab)
+    return [prompt.tolist() for prompt in np.split(tokens, ends)[:-1]]
 
 
 def recorded_prompts(recording: Recording, context: int, most: int) -> list[list[int]]:

@@ -13,10 +13,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--context",
         dest="contexts",
-        type=arguments.list_of(arguments.at_least(2)),
-        default=[1024],
+        type=arguments.list_of(arguments.length_or_range),
         metavar="LIST",
-        help="prompt lengths, such as 512,2k,128k; k is 1024 (default: 1k)",
+        help="prompt lengths, such as 512,2k,128k, or a mix such as 2k..64k; k is 1024 "
+        "(default: 1k)",
     )
     parser.add_argument(
         "--batch",
@@ -38,6 +38,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=arguments.positive_number,
         metavar="X",
         help="also find the largest batch that stays under X at each context",
+    )
+    parser.add_argument(
+        "--percentile",
+        type=arguments.percentile,
+        metavar="P",
+        help="hold this percentile of the step time to --max-tpot-ms, such as 99 (default: TPOT)",
     )
     arguments.add_timing_arguments(parser, least_repeats=1, repeats=3)
     parser.add_argument(

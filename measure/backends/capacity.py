@@ -37,7 +37,9 @@ class Capacity:
             if (peak := self._peak_blocks(context, shape.output_len)) is None:
                 return "the KV cache"
             needed += count * peak
-        return "the KV cache" if needed > self._free_blocks() else None
+            if needed > self._free_blocks():
+                return "the KV cache"
+        return None
 
     def _request_limits(self) -> dict[str, int]:
         scheduling, speculation = self._config.scheduler_config, self._config.speculative_config

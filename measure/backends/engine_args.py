@@ -44,6 +44,7 @@ class EngineFlags:
         except Exception as error:
             raise KVFillError(f"engine flags: {cause_of(error)}") from error
         self.model, self.shown, self.left_out = parsed.model, parsed.shown, parsed.left_out
+        self.chat = parsed.chat
         if self.args.kv_transfer_config is not None:
             raise KVFillError("--kv-transfer-config is set by kvfill; choose with --strategy")
         if self.args.data_parallel_size > 1:

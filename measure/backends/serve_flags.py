@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 MAX_CONFIG_BYTES = 1 << 20
 # The front end's flags that change a prompt's tokens.
-CHAT_FLAGS = ("--chat-template", "--default-chat-template-kwargs")
+CHAT_FLAGS = (
+    *("--chat-template", "--default-chat-template-kwargs", "--chat-template-content-format"),
+    *("--exclude-tools-when-tool-choice-none", "--reasoning-effort-map"),
+)
 SECRET_FLAG = "--hf-token"
 
 

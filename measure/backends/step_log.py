@@ -33,6 +33,7 @@ class StepLog:
         self._device_steps: list[DeviceEvent] = []
         self._counts: Counter[str] = Counter()
         self._first_preempted_at: float | None = None
+        self._cache_usage: float | None = None
 
     @property
     def is_steady(self) -> bool:
@@ -83,12 +84,15 @@ class StepLog:
             fidelities={receipt["fidelity"] for receipt in receipts if receipt["fidelity"]},
             fill_ms=self._counts["fill_seconds"] * 1000 / num_workers,
             counts=dict(self._counts),
+            cache_usage=self._cache_usage,
         )
 
     def _preemptions(self) -> int:
         return sum([request.num_preemptions for request in self._requests])
 
     def _add_stats(self, time: float, stats: SchedulerStats) -> None:
+        if self._cache_usage is None and self.is_steady:
+            self._cache_usage = stats.kv_cache_usage
         if stats.kv_connector_stats:
             self._counts.update(stats.kv_connector_stats)
         if drafts := stats.spec_decoding_stats:

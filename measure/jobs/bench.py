@@ -38,6 +38,7 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
             repeats=config.repeats,
             precision=config.precision,
             max_tpot_ms=config.max_tpot_ms,
+            percentile=config.percentile,
         )
         workload = Workload(engine.info, config.output_len, chosen.may_prefill, chosen.recording)
         return Sweep(engine, workload, config, provenance, on_progress).run()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfill.measure.reports import report_of
-from kvfill.measure.sweep import largest_passing
+from kvfill.measure.search import largest_passing
 from kvfill.measure.workload import random_prompts
 from tests.support.scripted import ScriptedBackend, run_of, sweep
 
@@ -95,7 +95,7 @@ def test_the_search_answers_with_a_measured_point_and_its_real_limit(under_targe
     assert found.batch == min(under_target, fits)
     assert found.tpot_ms == (pytest.approx(found.batch) if found.batch else None)
     assert found.limited_by == ("--max-tpot-ms" if under_target < fits else "the KV cache")
-    assert len(set(backend.runs)) == len(backend.runs)
+    assert len(backend.runs) - len(set(backend.runs)) == bool(found.batch)  # the confirmation
     assert result.warnings == []
 
 
@@ -148,5 +148,5 @@ def test_the_search_finds_the_largest_passing_batch_in_few_trials(answer, most):
 
 
 def test_every_request_gets_its_own_prompt_and_last_token():
-    prompts = random_prompts(512, 8, 500, (0,))
+    prompts = random_prompts(512, [8] * 500, (0,))
     assert len({prompt[-1] for prompt in prompts}) == len({tuple(p[:-1]) for p in prompts}) == 500

@@ -51,7 +51,10 @@ class ScriptedBackend:
 
 def sweep(backend, on_progress=ignore, provenance=None, **settings):
     config = BenchConfig(**{"contexts": [8]} | settings)
-    shared = config.model_dump(include={"output_len", "repeats", "precision", "max_tpot_ms"})
+    shared = config.model_dump(
+        include={"output_len", "repeats", "precision", "max_tpot_ms", "percentile"}
+    )
+    shared["num_speculative_tokens"] = backend.info.num_speculative_tokens
     described = load(RELEASED / "bench.json").provenance
     described = described.model_copy(update=shared | (provenance or {}))
     workload = Workload(backend.info, config.output_len)
