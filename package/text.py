@@ -1,14 +1,11 @@
 """Reads text as people save it, and keeps it plain text when it is shown."""
 
-import codecs
+import io
 import json
-import stat
 from pathlib import Path
 from typing import Any
 
 from kvfill.errors import KVFillError
-
-BOMS = [(codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
 
 
 def one_line(text: object) -> str:
@@ -21,27 +18,33 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def read_text(path: Path, max_bytes: int) -> str:
-    """UTF-8, or UTF-16 with its BOM. Every kind of line end becomes a newline."""
-    try:
-        status = path.stat()
-        with path.open("rb") as file:
-            # A pipe has no size to go by.
-            too_large = stat.S_ISREG(status.st_mode) and status.st_size > max_bytes
-            data = b"" if too_large else file.read(max_bytes + 1)
-    except OSError as error:
-        raise KVFillError(f"cannot read {path}: {error.strerror}") from None
-    if too_large or len(data) > max_bytes:
-        raise KVFillError(f"{path} is too large: the limit is {max_bytes >> 20} MiB")
-    encoding = next((name for bom, name in BOMS if data.startswith(bom)), "utf-8")
-    try:
-        text = data.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise KVFillError(f"{path}, line {line}: not {encoding} text; save it as UTF-8") from None
+def as_text(source: io.BufferedIOBase, first_bytes: bytes) -> io.TextIOWrapper:
+    """UTF-8, or what its BOM says. Every kind of line end becomes a newline."""
+    return io.TextIOWrapper(source, json.detect_encoding(first_bytes))  # type: ignore[arg-type]
+
+
+def not_text(path: Path, error: UnicodeDecodeError, newlines_read: int) -> KVFillError:
+    line = newlines_read - error.object.count(b"\n", error.start) + 1
+    return KVFillError(f"{path}, line {line}: not {error.encoding} text; save it as UTF-8")
+
+
+def checked_for_nul(text: str, path: Path) -> str:
     if "\0" in text:
         raise KVFillError(f"{path} is not UTF-8 text: it holds NUL bytes")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise KVFillError(f"{path} is too large: the limit is {max_bytes >> 20} MiB")
+        return checked_for_nul(as_text(io.BytesIO(data), data).read(), path)
+    except OSError as error:
+        raise KVFillError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise not_text(path, error, data.count(b"\n")) from None
 
 
 def parse_json(text: str, where: str) -> Any:

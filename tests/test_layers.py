@@ -30,7 +30,7 @@ ALLOWED = {
     "plugins": (*RECORDING, "pydantic", "pluggy", "pytest", "kvfill.plugins"),
     "strategies": ("torch", "pydantic", "kvfill.plugins"),
     "measure/backends": (*MEASURE, "vllm", "torch", "aiohttp", "kvfill.core", "kvfill.plugins"),
-    "measure/prompts": (*MEASURE, "ijson", "pyarrow"),
+    "measure/prompts": (*MEASURE, "pyarrow"),
     "measure/reports": (*RESULTS, "jinja2", "matplotlib"),
     "measure": (*MEASURE, "kvfill.core", "kvfill.plugins", "kvfill.strategies"),
     "cli": (*RESULTS, "pydantic", "rich", "yaml", "kvfill.cli", "kvfill.core", "kvfill.plugins"),

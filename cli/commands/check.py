@@ -1,12 +1,16 @@
-"""Validate a connector config without loading a model, and print the line to paste."""
+"""Validate a connector config or a file of prompts, without loading a model."""
 
 import json
 import shlex
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
+from kvfill.cli.prompt_arguments import PROMPTS_HELP, add_format_arguments
 from kvfill.errors import KVFillError
-from kvfill.text import parse_json
+from kvfill.measure.prompts.files import read_prompt_file
+from kvfill.measure.prompts.options import PromptOptions
+from kvfill.text import one_line, parse_json
 
 EXTRA = "kv_connector_extra_config"
 MODULE = "kv_connector_module_path"
@@ -20,17 +24,33 @@ OUR_MODULES = ("kvfill", "kvfill.core.vllm.connector")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
+    subject = parser.add_mutually_exclusive_group(required=True)
+    subject.add_argument(
         "config",
+        nargs="?",
         metavar="JSON|FILE",
         help="a whole --kv-transfer-config, or only its extra config, as JSON or YAML",
     )
+    subject.add_argument("--prompts", type=Path, metavar="FILE", help=PROMPTS_HELP)
+    add_format_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: Namespace) -> None:
+    if args.prompts:
+        file = read_prompt_file(args.prompts, PromptOptions.model_validate(vars(args)))
+        count = file.count()
+        found = {"format": file.format, "prompts": count}
+        print(json.dumps(found) if args.json else one_line(file.summary(count)))
+    else:
+        config = json.dumps(_transfer_config(args.config), default=str)
+        print(config if args.json else f"--kv-transfer-config {shlex.quote(config)}")
+
+
+def _transfer_config(given: str) -> dict[str, Any]:
     from kvfill.cli.config_files import read_config
 
-    config = _object(read_config(args.config), "the config")
+    config = _object(read_config(given), "the config")
     engine_args = {key.replace("-", "_"): value for key, value in config.items()}
     for key in ("kv-transfer-config", "kv_transfer_config"):  # as in `vllm serve --config`
         if isinstance(inner := config.get(key, config), str):
@@ -43,7 +63,7 @@ def run(args: Namespace) -> None:
             f"'kv_connector' must be \"KVFillConnector\", not {config.get('kv_connector')!r}; to "
             f'use kvfill under the name "DecodeBenchConnector", add "{MODULE}": "kvfill"'
         )
-    print(f"--kv-transfer-config {shlex.quote(json.dumps(config, default=str))}")
+    return config
 
 
 def _check_connector(config: dict[str, Any], engine_args: dict[str, Any]) -> bool:

@@ -21,10 +21,12 @@ from kvfill.text import counted
 
 
 def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult:
-    file = read_prompt_file(Path(config.prompts))
+    file = read_prompt_file(Path(config.prompts), config, config.count or DEFAULT_COMPARE_COUNT)
+    file.require_text()
 
     from kvfill.core.recording.folder import RecordingFolder
     from kvfill.measure.choices import check_choice, choices_to_compare, replay_of
+    from kvfill.measure.coverage import warn_of_unrecorded
     from kvfill.plugins.discovery import PREFILL
 
     def say(message: str) -> None:
@@ -38,6 +40,9 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
     prompts = tokenize(file, flags, config.context, count, config.output_len, say)
     require_count(prompts, config.count, file)
     say(f"Comparing on {counted(len(prompts), 'prompt')}, as one batch.")
+    for choice in filter(None, wanted.values()):
+        if recording := check_choice(choice).recording:
+            warn_of_unrecorded(prompts, recording)
 
     from kvfill.measure.backends.in_process import running_engine
     from kvfill.measure.backends.provenance import provenance_of

@@ -16,7 +16,8 @@ from kvfill.measure.results import (
 
 
 def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
-    file = read_prompt_file(Path(config.prompts))
+    file = read_prompt_file(Path(config.prompts), config, config.count)
+    file.require_text()
     warnings = WarningCollector()
     flags = engine_flags_of(config, on_progress)
     flags.args.enable_prefix_caching = False  # A cached block would never be computed.

@@ -1,127 +1,197 @@
-"""Reads a file of prompts. Nothing here needs a model, so mistakes show at once."""
+"""Reads a file, a pipe or a folder of prompts, only as far as they are asked for.
 
+Nothing here needs a model, vLLM or torch.
+"""
+
+import itertools
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from kvfill.errors import KVFillError
-from kvfill.text import parse_json, read_text, without_repeats
+from kvfill.measure.prompts.formats import format_of
+from kvfill.measure.prompts.json_records import read_json, read_json_lines
+from kvfill.measure.prompts.options import FORMAT_NAMES, Format, PromptOptions
+from kvfill.measure.prompts.records import Entry
+from kvfill.measure.prompts.source import (
+    MAX_BYTES,
+    MAX_RECORD_CHARS,
+    Budget,
+    Source,
+    open_source,
+    too_large,
+)
+from kvfill.measure.prompts.tables import read_csv, read_parquet, read_tsv
+from kvfill.text import counted
 
-MAX_FILE_BYTES = 1 << 30
-FIELDS = ("prompt", "prompt_token_ids", "messages", "conversations")
-USERS = ("human", "user")
+MAX_PROMPTS = 5_000_000
+# Running text is read in pieces of up to this many characters, which end with a line.
+PIECE_CHARS = 1 << 20
+MARKUP_SUFFIXES = (".yaml", ".yml", ".xml", ".toml")
+# What a downloaded data set holds beside its shards.
+SIDE_FILES = re.compile(r"(?i)(readme|licen[cs]e|notice)(\.\w+)?|_\w+|dataset_(infos?|dict)\.json")
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One prompt: exactly one of the three is set."""
+def _read_pieces(source: Source, options: PromptOptions) -> Iterator[Entry]:
+    text, has_words = "", False
+    for chunk in source.chunks():
+        text += chunk
+        has_words = has_words or bool(chunk.strip())
+        while len(text) > PIECE_CHARS:
+            stop = text.rfind("\n", 0, PIECE_CHARS) + 1 or PIECE_CHARS
+            if has_words:
+                yield Entry(str(source.path), text=text[:stop])
+            text = text[stop:]
+    if has_words:
+        yield Entry(str(source.path), text=text)
 
-    where: str
-    text: str | None = None
-    token_ids: list[int] | None = None
-    messages: list[dict[str, Any]] | None = None
+
+READERS: dict[Format, Callable[[Source, PromptOptions], Iterator[Entry]]] = {
+    "jsonl": read_json_lines,
+    "json": read_json,
+    "csv": read_csv,
+    "tsv": read_tsv,
+    "parquet": read_parquet,
+    "text": _read_pieces,
+}
 
 
-@dataclass(frozen=True)
 class PromptFile:
-    path: Path
-    entries: list[Entry]
-    is_corpus: bool  # running text, which `--context` cuts into prompts
+    """It can be read once, through one of `entries`, `texts` and `count`."""
 
+    def __init__(self, path: Path, options: PromptOptions, count: int | None) -> None:
+        self.path, self._options = path, options
+        self._formats: dict[Format, None] = {}
+        self._fields: dict[str | None, None] = {}
+        self._files: dict[Path, Format | None] = {path: options.prompt_format}
+        self._left_out: list[Path] = []
+        if path.is_dir():
+            self._files, self._left_out = _files_in(path, options)
+        if count is None and sum(f.stat().st_size for f in self._files if f.is_file()) > MAX_BYTES:
+            raise too_large(path)
+        found = self._read()
+        if not (first := next(found, None)):
+            raise KVFillError(f"{path} holds no prompt")
+        self._found = itertools.chain([first], found)
+        self.format = next(iter(self._formats))
+        self.is_corpus = self.format == "text"  # running text, which `--context` cuts into prompts
+        self.is_trace = first.is_length_only
 
-def read_prompt_file(path: Path) -> PromptFile:
-    path = path.expanduser()
-    if path.is_dir():
-        files = [
-            each
-            for each in sorted(path.rglob("*"))
-            if each.is_file() and not any(p.startswith(".") for p in each.relative_to(path).parts)
-        ]
-        if sum(each.stat().st_size for each in files) > MAX_FILE_BYTES:
-            raise KVFillError(f"{path} is too large: the limit is {MAX_FILE_BYTES >> 20} MiB")
-        entries = [
-            entry for each in files for entry in _text(each, read_text(each, MAX_FILE_BYTES))
-        ]
-        is_corpus = True
-    else:
-        text = read_text(path, MAX_FILE_BYTES)
-        start, suffix = text[:4096].lstrip(), path.suffix.lower()
-        is_corpus = suffix not in (".json", ".jsonl", ".ndjson") and not start.startswith('{"')
-        if is_corpus:
-            entries = list(_text(path, text))
-        elif re.match(r"\[\s*[{\]]", start):
-            entries = list(_json_array(path, text))
-        else:
-            entries = list(_json_lines(path, text))
-    if not entries:
-        raise KVFillError(f"{path} holds no prompt")
-    return PromptFile(path, entries, is_corpus)
+    @property
+    def entries(self) -> Iterator[Entry]:
+        """Of running text, each is a whole file."""
+        return itertools.starmap(_joined, self.texts()) if self.is_corpus else self._found
 
+    def texts(self) -> Iterator[tuple[str, Iterator[str]]]:
+        """Each file of running text, with its pieces."""
+        for where, pieces in itertools.groupby(self._found, lambda piece: piece.where):
+            yield where, (piece.text or "" for piece in pieces)
 
-def _text(path: Path, text: str) -> Iterator[Entry]:
-    if lines := [line for line in text.split("\n") if line.strip()]:
-        yield Entry(str(path), text="\n".join(lines))
+    def count(self) -> int:
+        return sum(1 for _ in (self.texts() if self.is_corpus else self._found))
 
-
-def _json_lines(path: Path, text: str) -> Iterator[Entry]:
-    # Not `splitlines`, which also splits at characters that JSON allows inside a string.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line := line.removeprefix("\ufeff").strip():  # Joined files keep their BOMs.
-            where = f"{path}, line {number}"
-            yield _entry(parse_json(line, where), where)
-
-
-def _json_array(path: Path, text: str) -> Iterator[Entry]:
-    for number, item in enumerate(parse_json(text, str(path)), 1):
-        yield _entry(item, f"{path}, item {number}")
-
-
-def _entry(item: object, where: str) -> Entry:
-    fields = _fields(item, where)
-    given = [name for name in FIELDS if fields.get(name) is not None]
-    if len(given) != 1:
-        found = " and ".join(given) or "none of them"
-        raise KVFillError(f"{where}: give exactly one of {', '.join(FIELDS)}; it has {found}")
-    name, value = given[0], fields[given[0]]
-    if name == "prompt":
-        return Entry(where, text=_string(value, "prompt", where))
-    if not isinstance(value, list):
-        raise KVFillError(f"{where}: {name} must be a list")
-    if name == "prompt_token_ids":
-        if not set(map(type, value)) <= {int}:
-            raise KVFillError(f"{where}: prompt_token_ids must be whole numbers")
-        return Entry(where, token_ids=value)
-    if name == "messages":
-        messages = [_fields(message, where) for message in value]
-        if not messages:
-            raise KVFillError(f"{where}: messages is empty")
-        for message in messages:
-            message["role"] = (
-                _string(message.get("role"), "a message's role", where).strip().lower()
+    def require_text(self) -> None:
+        if self.is_trace:
+            raise KVFillError(
+                f"{self.path} is a trace: it holds lengths, and no text to prefill. "
+                "`kvfill bench --prompts` can measure it"
             )
-            if not message.get("tool_calls"):
-                _string(message.get("content"), "a message's content", where)
-        return Entry(where, messages=messages)
-    # ShareGPT: the user's first turn, as it is.
-    for turn in (_fields(turn, where) for turn in value):
-        if str(turn.get("from")).strip().lower() in USERS:
-            return Entry(where, text=_string(turn.get("value"), "a turn's value", where))
-    # Its dumps have conversations without one, which are left out with a notice.
-    return Entry(where, token_ids=[])
+
+    def summary(self, count: int) -> str:
+        """What it was taken for, once `count` prompts have been read."""
+        found = f"the lengths of {counted(count, 'request')}"
+        line = f"Read {found if self.is_trace else counted(count, 'prompt')} from {self.path} as "
+        line += " and ".join(FORMAT_NAMES[each] for each in self._formats)
+        if fields := [f"`{field}`" for field in self._fields if field]:
+            line += f", by {' and '.join(fields)}"
+        if self._left_out:
+            first = self._left_out[0].relative_to(self.path)
+            line += f", and left out {counted(len(self._left_out), 'other file')}, first {first}"
+        return f"{line}."
+
+    def _read(self) -> Iterator[Entry]:
+        budget, numbers = Budget(self.path), itertools.count(1)
+        for path, known in self._files.items():
+            with open_source(path, budget) as source:
+                found = known or _format_of_lone_file(source, self._options)
+                for entry in READERS[found](source, self._options):
+                    if next(numbers) > MAX_PROMPTS:
+                        raise KVFillError(
+                            f"{self.path} holds too many prompts: the limit is {MAX_PROMPTS:,}; "
+                            "--count reads only its start"
+                        )
+                    self._formats[found] = self._fields[entry.field] = None
+                    yield entry
 
 
-def _fields(item: object, where: str) -> dict[str, Any]:
-    if not isinstance(item, dict):
-        raise KVFillError(f"{where}: expected a JSON object, not {type(item).__name__}")
+def read_prompt_file(
+    path: Path, options: PromptOptions | None = None, count: int | None = None
+) -> PromptFile:
+    """The first prompt is read at once, so that a mistake shows before a model is loaded.
+
+    `count` is the most that will be taken. With one, a file over the limit of size can be used.
+    """
+    return PromptFile(path.expanduser(), options or PromptOptions(), count)
+
+
+def _joined(where: str, pieces: Iterator[str]) -> Entry:
+    """What is past the limit is longer than any model's context, so it is cut or refused anyway."""
+    return Entry(where, text="".join(itertools.islice(pieces, MAX_RECORD_CHARS // PIECE_CHARS)))
+
+
+def _format_of_lone_file(source: Source, options: PromptOptions) -> Format:
+    found = format_of(source, options)
+    if found == "text" and source.suffix in MARKUP_SUFFIXES:
+        raise KVFillError(
+            f"{source.path} is {source.suffix[1:].upper()}, which is not read for prompts; "
+            "save it as JSON, or give --prompt-format text to take it as prose"
+        )
+    if found == "text" and options.prompt_field and source.head.strip():
+        raise KVFillError(
+            f"{source.path} looks like prose, which has no field {options.prompt_field!r}; "
+            "say what it is with --prompt-format"
+        )
+    return found
+
+
+def _files_in(folder: Path, options: PromptOptions) -> tuple[dict[Path, Format | None], list[Path]]:
+    """Its shards or else its prose, with their formats, and the files that are left out."""
+    paths = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
+    ]
+    wanted = options.prompt_format
+    if wanted == "text":
+        return dict.fromkeys(paths, wanted), []
+    formats: dict[Path, Format] = {}
+    for path in paths:
+        with open_source(path, Budget(path)) as source:
+            if source.first_bytes:
+                formats[path] = format_of(source, options)
+    data = [path for path in formats if not SIDE_FILES.fullmatch(path.name)]
+    texts = [path for path in data if formats[path] == "text"]
+    taken = [path for path in data if formats[path] != "text"]
+    if wanted:
+        taken = [path for path in data if formats[path] == wanted] or data
+    elif texts or not taken:
+        # A tree of source code has files such as package.json.
+        if shard := next(
+            (path for path in taken if _has_prompt(path, formats[path], options)), None
+        ):
+            raise KVFillError(
+                f"{folder} holds both records, as in {shard.name}, and prose, as in "
+                f"{texts[0].name}; choose with --prompt-format {formats[shard]} or text"
+            )
+        taken = [path for path in formats if formats[path] == "text"]
+    files: dict[Path, Format | None] = {path: wanted or formats[path] for path in taken}
+    return files, [path for path in formats if path not in files]
+
+
+def _has_prompt(path: Path, found: Format, options: PromptOptions) -> bool:
     try:
-        return without_repeats([(key.strip().lower(), value) for key, value in item.items()])
-    except ValueError as error:
-        raise KVFillError(f"{where}: {error}") from None
-
-
-def _string(value: object, what: str, where: str) -> str:
-    if not isinstance(value, str):
-        raise KVFillError(f"{where}: {what} must be a string")
-    return value
+        with open_source(path, Budget(path)) as source:
+            first = next(READERS[found](source, options), None)
+    except KVFillError:
+        return found != "json"  # Any other format is a shard, though a broken one.
+    return first is not None and (found != "json" or first.field is not None)

@@ -1,0 +1,145 @@
+"""The rows of CSV, TSV and Parquet, one at a time."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from kvfill.errors import KVFillError
+from kvfill.measure.prompts.options import PromptOptions
+from kvfill.measure.prompts.records import (
+    PROMPT_LENGTHS,
+    Entry,
+    entry_of,
+    field_name,
+    no_prompt_field,
+    prompt_fields,
+)
+from kvfill.measure.prompts.source import MAX_RECORD_CHARS, Source, too_long
+
+DELIMITERS = ",;\t|"
+MAX_TITLE_ROWS = 10
+PARQUET_BATCH_ROWS = 64
+
+
+class Header(NamedTuple):
+    cells: list[str]
+    row: int  # how many rows stand above it
+    delimiter: str
+    is_padded: bool  # with a space after each delimiter
+
+
+def first_rows(head: str, delimiter: str, count: int) -> list[list[str]]:
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        rows += itertools.islice(
+            _reader(io.StringIO(head), delimiter, skipinitialspace=True), count
+        )
+    return rows
+
+
+def find_header(head: str, options: PromptOptions, delimiters: str = DELIMITERS) -> Header | None:
+    """The first row that names a prompt's column. Spreadsheets often have a title above it."""
+    known = prompt_fields(options)
+    found = [
+        Header(cells, row, delimiter, False)
+        for delimiter in delimiters
+        for row, cells in enumerate(first_rows(head, delimiter, MAX_TITLE_ROWS + 1))
+        if any(field_name(cell) in known for cell in cells)
+    ]
+    if not found:
+        return None
+    header = min(found, key=lambda header: (header.row, -len(header.cells)))
+    as_written = next(
+        itertools.islice(_reader(io.StringIO(head), header.delimiter), header.row, None)
+    )
+    return header._replace(is_padded=as_written[1:] != header.cells[1:])
+
+
+def read_csv(source: Source, options: PromptOptions) -> Iterator[Entry]:
+    return _read_rows(source, options, DELIMITERS)
+
+
+def read_tsv(source: Source, options: PromptOptions) -> Iterator[Entry]:
+    return _read_rows(source, options, f"\t{DELIMITERS}")
+
+
+def _read_rows(source: Source, options: PromptOptions, delimiters: str) -> Iterator[Entry]:
+    if not source.head.strip():
+        return
+    if not (header := find_header(source.head, options, delimiters)):
+        first_line = source.head.strip().partition("\n")[0]
+        cells = [cell.strip(' "') for cell in re.split(f"[{DELIMITERS}]", first_line)]
+        raise no_prompt_field(f"{source.path}, its header", cells, options)
+    names = [field_name(cell) for cell in header.cells]
+    if repeated := [name for name in prompt_fields(options) if names.count(name) > 1]:
+        raise KVFillError(f"{source.path}: the column {repeated[0]!r} is given twice")
+    width = max(index for index, name in enumerate(names, 1) if name)
+    rows = _reader(source.lines(), header.delimiter, skipinitialspace=header.is_padded, strict=True)
+    where = f"{source.path}, line 1"
+    try:
+        for number, cells in enumerate(rows):
+            is_header = [cell.removeprefix("\ufeff") for cell in cells] == header.cells
+            if number > header.row and not is_header and "".join(cells).strip():
+                if "".join(cells[width:]).strip():
+                    raise KVFillError(
+                        f"{where}: {len(cells)} cells under a header of {width}; "
+                        f"put text that holds {header.delimiter!r} in double quotes"
+                    )
+                yield _entry_of_row(names, cells, where, options)
+            where = f"{source.path}, line {rows.line_num + 1}"
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(where) from None
+        raise KVFillError(
+            f'{where}: {error}; a cell that opens with " must close with it, and double any within'
+        ) from None
+
+
+def _entry_of_row(names: list[str], cells: list[str], where: str, options: PromptOptions) -> Entry:
+    row = {name: cell or None for name, cell in itertools.zip_longest(names, cells) if name}
+    entry = entry_of(row, where, options, is_row=True)
+    # It would be taken for one very long request.
+    if entry.field in PROMPT_LENGTHS and field_name(cells[0]) in ("total", "grand_total", "sum"):
+        raise KVFillError(f"{where}: a row of totals is no request; delete it")
+    return entry
+
+
+def _reader(lines: Iterable[str], delimiter: str, **dialect: Any) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    return csv.reader(lines, delimiter=delimiter, **dialect)
+
+
+def read_parquet(source: Source, options: PromptOptions) -> Iterator[Entry]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise KVFillError(
+            f"{source.path} is Parquet, which needs pyarrow: pip install 'kvfill[parquet]'"
+        ) from None
+    if not source.path.is_file():
+        raise KVFillError(f"{source.path}: Parquet is read from its end, so it cannot be piped")
+    try:
+        # With a buffer, a row group is not read whole.
+        file = pyarrow.parquet.ParquetFile(source.file, buffer_size=1 << 20, pre_buffer=False)
+        numbers = itertools.count(1)
+        for batch in file.iter_batches(PARQUET_BATCH_ROWS, use_threads=False):
+            source.budget.spend(batch.nbytes)
+            for row, number in zip(batch.to_pylist(), numbers, strict=False):
+                record = {name: _without_nulls(value) for name, value in row.items()}
+                yield entry_of(record, f"{source.path}, row {number}", options)
+    except pyarrow.ArrowException as error:
+        raise KVFillError(f"{source.path} is not valid Parquet: {error}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object of a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_without_nulls(each) for each in value]
+    return value
