@@ -26,7 +26,7 @@ class ChatRenderer:
         self._model_config.quantization = None  # Its check needs a device, and no weight is read.
         self._renderer = renderer_from_config(VllmConfig(model_config=self._model_config))
         defaults = dict(flags.chat_options)
-        given = {name: value for name, value in vars(getattr(flags, "chat", self)).items() if value}
+        given = {name: value for name, value in vars(flags.chat).items() if value}
         options = {"chat_template_content_format": "auto"} | {
             name: given[name] for name in SERVER_OPTIONS if name in given
         }
