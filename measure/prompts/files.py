@@ -110,7 +110,7 @@ class PromptFile:
         return f"{line}."
 
     def _read(self) -> Iterator[Entry]:
-        budget, numbers = Budget(self.path), itertools.count(1)
+        budget, numbers = Budget(self.path, MAX_BYTES), itertools.count(1)
         for path, known in self._files.items():
             with open_source(path, budget) as source:
                 found = known or _format_of_lone_file(source, self._options)
@@ -166,7 +166,7 @@ def _files_in(folder: Path, options: PromptOptions) -> tuple[dict[Path, Format |
         return dict.fromkeys(paths, wanted), []
     formats: dict[Path, Format] = {}
     for path in paths:
-        with open_source(path, Budget(path)) as source:
+        with open_source(path, Budget(path, MAX_BYTES)) as source:
             if source.first_bytes:
                 formats[path] = format_of(source, options)
     data = [path for path in formats if not SIDE_FILES.fullmatch(path.name)]
@@ -190,7 +190,7 @@ def _files_in(folder: Path, options: PromptOptions) -> tuple[dict[Path, Format |
 
 def _has_prompt(path: Path, found: Format, options: PromptOptions) -> bool:
     try:
-        with open_source(path, Budget(path)) as source:
+        with open_source(path, Budget(path, MAX_BYTES)) as source:
             first = next(READERS[found](source, options), None)
     except KVFillError:
         return found != "json"  # Any other format is a shard, though a broken one.

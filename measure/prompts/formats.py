@@ -23,6 +23,7 @@ JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 # Not "[1] A footnote", "[Illustration]" or "{{ a template }}". Python's quotes get JSON's error.
 JSON_START = re.compile(r"""(\[\s*)*(\{\s*["'}]|\[\s*(["']|\[\s*\d|[\d\s,]*\]\s*\Z))""")
 COLUMN_NAME = re.compile(r"[^\W\d][\w.-]{0,30}( \w{1,20})?")
+TITLE = re.compile(r"(?!Prompt)[A-Z].*")  # of prose, such as "Instruction"
 SAMPLE_ROWS = 20
 
 
@@ -73,25 +74,25 @@ def _json_type(line: str) -> type | None:
 def _delimiter_of(source: Source, options: PromptOptions) -> str | None:
     """Of a table that has no name to say so: a row of column names, and rows as wide below it."""
     header = find_header(source.head, options)
-    if header and len(header.cells) == 1 and header.row == 0 and header.cells[0].islower():
+    first_line = source.head.lstrip("\n").partition("\n")[0]
+    if header and header.cells == [first_line.strip('"')] and not TITLE.fullmatch(first_line):
         raise KVFillError(
             f"{source.path} could be a table with the one column {header.cells[0]!r}, or prose; "
             "say which with --prompt-format csv or text"
         )
+    if header and header.row and header.is_padded:
+        return None  # A line of prose or code that lists words, of which one is "text".
     for delimiter in header.delimiter if header else DELIMITERS:
         rows = first_rows(source.head, delimiter, SAMPLE_ROWS)[header.row if header else 0 :]
         if len(source.head) == HEAD_CHARS and 2 < len(rows) < SAMPLE_ROWS:
             rows.pop()  # It is cut.
-        rows = [row for row in rows if row]
-        if len(rows) < (2 if header else 3) or len(rows[0]) < 2:
+        names, *rows = [row for row in rows if row] or [[]]
+        # Code has lists with a name and a comma on each line. pandas leaves its index unnamed.
+        if not rows or len(names) < 2 or not any(names[1:]):
             continue
-        are_names = all(COLUMN_NAME.fullmatch(cell) for cell in rows[0] if cell)
-        as_wide = sum(len(row) == len(rows[0]) for row in rows[1:])
-        is_even = as_wide == len(rows) - 1
-        if header and (is_even or (are_names and f"{delimiter} " not in source.head[:40])):
-            return delimiter
-        # Prose has a space after its commas, and code ends a line with one.
-        first_line = source.head.lstrip("\n").partition("\n")[0]
-        if are_names and is_even and all(rows[0]) and f"{delimiter} " not in first_line:
+        is_even = all(len(row) == len(names) for row in rows)
+        # Prose has a space after its commas.
+        is_plain = f"{delimiter} " not in first_line and all(map(COLUMN_NAME.fullmatch, names))
+        if (is_even or is_plain) if header else (is_even and is_plain and len(rows) > 1):
             return delimiter
     return None

@@ -34,7 +34,7 @@ class Budget:
     """The bytes that may still be read, over all the files of one input."""
 
     path: Path
-    left: int = MAX_BYTES
+    left: int
 
     def spend(self, num_bytes: int) -> None:
         self.left -= num_bytes

@@ -129,6 +129,9 @@ def read_parquet(source: Source, options: PromptOptions) -> Iterator[Entry]:
         numbers = itertools.count(1)
         for batch in file.iter_batches(PARQUET_BATCH_ROWS, use_threads=False):
             source.budget.spend(batch.nbytes)
+            for index in range(len(batch)) if batch.nbytes > MAX_RECORD_CHARS else ():
+                if batch.slice(index, 1).nbytes > MAX_RECORD_CHARS:
+                    raise too_long(f"{source.path}, row {next(numbers) + index}")
             for row, number in zip(batch.to_pylist(), numbers, strict=False):
                 record = {name: _without_nulls(value) for name, value in row.items()}
                 yield entry_of(record, f"{source.path}, row {number}", options)
