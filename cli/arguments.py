@@ -84,11 +84,17 @@ def config_from(args: Namespace, kind: type[ConfigType]) -> ConfigType:
         return kind(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:  # What the parser lets by, such as very deep JSON.
         first = error.errors()[-1]
-        raise KVFillError(f"{first['loc'][0]}: {first['msg']}") from None
+        words = [*first["loc"][:1], first["msg"].removeprefix("Value error, ")]
+        raise KVFillError(": ".join(map(str, words))) from None
 
 
-def add_engine_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
+def add_engine_arguments(parser: ArgumentParser, needs_model: bool = True) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs=None if needs_model else "?",
+        help="a name on the hub, or a folder",
+    )
     parser.add_argument("--verbose", action="store_true", help="show vLLM's own log")
     parser.set_defaults(engine_flags=[])
     parser.epilog = (

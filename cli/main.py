@@ -51,7 +51,7 @@ def with_model_first(words: Sequence[str]) -> list[str]:
             rest = rest[2:]
         if rest and rest[0].partition("=")[0] in ("--model", "--config"):
             rest.insert(0, "")  # No MODEL: these flags name it.
-    return command + rest
+    return command + (bench.with_key_claimed(rest) if command == ["bench"] else rest)
 
 
 def _prepare_streams() -> None:

@@ -2,13 +2,22 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated, Self, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    SecretStr,
+    model_validator,
+)
 
 from kvfill.measure.prompts.options import PromptOptions
 
 DEFAULT_COMPARE_COUNT = 8
+DEFAULT_CONTEXTS = (1024,)
 # With a precision to reach. Fewer repeats agree by luck too often.
 MIN_PRECISE_REPEATS, MAX_PRECISE_REPEATS = 5, 30
 
@@ -41,10 +50,14 @@ class TimingConfig(EngineConfig):
     html_path: str | Path | None = None
 
 
-class BenchConfig(TimingConfig):
+class BenchConfig(TimingConfig, PromptOptions):
     """Every batch at every context."""
 
-    contexts: Sequence[Length | LengthRange] = Field((1024,), min_length=1)
+    model_config = ConfigDict(hide_input_in_errors=True)  # It may hold the API key.
+
+    contexts: Sequence[Length | LengthRange] = Field(DEFAULT_CONTEXTS, min_length=1)
+    prompts: str | Path | None = None  # a data set or a trace, in place of `contexts`
+    count: Count | None = None
     batches: Sequence[Count] = Field((1,), min_length=1)
     strategy: StrategyChoice = "random"
     max_tpot_ms: Positive | None = None
@@ -52,6 +65,24 @@ class BenchConfig(TimingConfig):
     repeats: Count = 3
     precision: Positive | None = None  # in percent
     csv_path: str | Path | None = None
+    url: str | None = None  # of a running server, in place of an engine of ours
+    api_key: SecretStr | None = None
+    recording: str | Path | None = None
+    devices: Count | None = None
+    stall_timeout: Positive | None = None  # in seconds
+
+    @model_validator(mode="after")
+    def _has_a_use_for_each_field(self) -> Self:
+        needs = {
+            "url": ("api_key", "recording", "devices"),
+            "prompts": ("count", *PromptOptions.model_fields),
+        }
+        for needed, names in needs.items():
+            if getattr(self, needed) is None and (given := [n for n in names if getattr(self, n)]):
+                raise ValueError(f"--{given[0].replace('_', '-')} has a use only with --{needed}")
+        if self.prompts is not None and tuple(self.contexts) != DEFAULT_CONTEXTS:
+            raise ValueError("--prompts gives the lengths, so leave out --context")
+        return self
 
 
 class PromptsConfig(EngineConfig, PromptOptions):

@@ -43,6 +43,7 @@ class Provenance(Model):
     num_speculative_tokens: int | None = None
     forced_acceptance_length: float | None = None
     forced_routing: str | None = None
+    url: str | None = None
 
 
 class Result(Model):

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from types import FrameType
 
 
-class Terminated(BaseException):
-    """Like KeyboardInterrupt, it passes through `except Exception`."""
+class Terminated(SystemExit):
+    """Like KeyboardInterrupt, it passes through `except Exception`, and through asyncio."""
 
     def __init__(self, number: int) -> None:
-        super().__init__(number)
+        super().__init__(128 + number)
         self.signal = signal.Signals(number)
 
 

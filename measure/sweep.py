@@ -1,7 +1,7 @@
 """Measures points, and searches for the largest batch under a target."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvfill.measure import caveats
 from kvfill.measure.backend import Backend, BatchRefused
@@ -9,7 +9,14 @@ from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, Benc
 from kvfill.measure.mixes import Mix
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.repeats import Repeats
-from kvfill.measure.results import BenchProvenance, BenchResult, MaxBatch, Point, Skipped
+from kvfill.measure.results import (
+    BenchProvenance,
+    BenchResult,
+    MaxBatch,
+    Point,
+    Provenance,
+    Skipped,
+)
 from kvfill.measure.search import FAILED, Trial, bracket, largest_passing, next_batch
 from kvfill.measure.timing import time_run
 from kvfill.measure.workload import Workload
@@ -200,6 +207,14 @@ class Sweep:
 
     def _announce(self, message: str, result: BenchResult | None = None) -> None:
         self._on_progress(Progress(message, self._done, self._total, result))
+
+
+def bench_provenance(
+    engine: Provenance, strategy: dict[str, Any], config: BenchConfig
+) -> BenchProvenance:
+    settings = {"output_len", "repeats", "precision", "max_tpot_ms", "percentile"}
+    given = config.model_dump(include=settings)
+    return BenchProvenance(**engine.model_dump(), strategy=strategy, **given)
 
 
 def _name(mix: Mix) -> str:

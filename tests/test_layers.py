@@ -29,13 +29,14 @@ ALLOWED = {
     "core": CORE,
     "plugins": (*RECORDING, "pydantic", "pluggy", "pytest", "kvfill.plugins"),
     "strategies": ("torch", "pydantic", "kvfill.plugins"),
+    "measure/backends/server": (*MEASURE, "vllm", "aiohttp", "prometheus_client", "kvfill.core"),
     "measure/backends": (*MEASURE, "vllm", "torch", "aiohttp", "kvfill.core", "kvfill.plugins"),
     "measure/prompts": (*MEASURE, "pyarrow"),
     "measure/reports": (*RESULTS, "jinja2", "matplotlib"),
     "measure": (*MEASURE, "kvfill.core", "kvfill.plugins", "kvfill.strategies"),
     "cli": (*RESULTS, "pydantic", "rich", "yaml", "kvfill.cli", "kvfill.core", "kvfill.plugins"),
 }
-MAY_USE_THE_CONNECTOR = ("core/vllm", "measure/backends")
+MAY_USE_THE_CONNECTOR = ("core/vllm", "measure/backends", "measure/backends/server")
 # It holds no vLLM, but it is the connector's own.
 REAL_PREFILL = "kvfill.core.vllm.real_prefill"
 FILES = sorted(

@@ -1,15 +1,28 @@
 """Measure decode speed over a grid of context lengths and batch sizes."""
 
-from argparse import ArgumentParser, Namespace
+import re
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from pathlib import Path
 
 from kvfill.cli import arguments
+from kvfill.cli.prompt_arguments import PROMPTS_HELP, add_format_arguments
 from kvfill.errors import KVFillError
 from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
 from kvfill.measure.jobs.bench import run_bench
 
+OUR_KEY_FLAG = "--url-api-key"
+
+
+def with_key_claimed(words: list[str]) -> list[str]:
+    """Without --url, --api-key is part of a server's command line, and may list several keys."""
+    if not any(word.partition("=")[0] == "--url" for word in words):
+        return words
+    return [re.sub(r"^--api[-_]key(?==|$)", OUR_KEY_FLAG, word) for word in words]
+
 
 def add_arguments(parser: ArgumentParser) -> None:
-    arguments.add_engine_arguments(parser)
+    arguments.add_engine_arguments(parser, needs_model=False)
+    parser.set_defaults(refuse=parser.error)
     parser.add_argument(
         "--context",
         dest="contexts",
@@ -18,6 +31,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="prompt lengths, such as 512,2k,128k, or a mix such as 2k..64k; k is 1024 "
         "(default: 1k)",
     )
+    parser.add_argument(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help=f"take the mix of lengths from a data set or a trace. {PROMPTS_HELP}",
+    )
+    parser.add_argument(
+        "--count", type=arguments.at_least(1), metavar="N", help="read only its first N requests"
+    )
+    add_format_arguments(parser)
     parser.add_argument(
         "--batch",
         dest="batches",
@@ -29,7 +52,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--strategy",
         type=arguments.strategy_choice,
-        default="random",
         metavar="NAME|JSON",
         help="what to fill with, or `prefill` for a real prefill (default: random)",
     )
@@ -60,10 +82,36 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="write the points",
     )
+    _add_server_arguments(parser)
+
+
+def _add_server_arguments(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "a running `vllm serve`", "Give its key with --api-key KEY, or as $VLLM_API_KEY."
+    )
+    group.add_argument("--url", help="measure the server at this address; MODEL is then optional")
+    group.add_argument(OUR_KEY_FLAG, dest="api_key", help=SUPPRESS)
+    group.add_argument(
+        "--recording", metavar="DIR", help="build the prompts from the recording that it replays"
+    )
+    group.add_argument(
+        "--devices",
+        type=arguments.at_least(1),
+        metavar="N",
+        help="the GPUs behind the URL (default: as the server says)",
+    )
+    group.add_argument(
+        "--stall-timeout",
+        type=arguments.positive_number,
+        metavar="SECONDS",
+        help="give up after this long with no token (default: 60, or 600 for a real prefill)",
+    )
 
 
 def run(args: Namespace) -> None:
     from kvfill.cli.reporting import run_and_report
 
+    if args.url is None and args.model is None:
+        args.refuse("the following arguments are required: MODEL, or --url")
     if not run_and_report(run_bench, arguments.config_from(args, BenchConfig)).points:
         raise KVFillError("no point could be measured")

@@ -23,7 +23,7 @@ TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken*", "*.tiktoken")
 
 
 class EngineFlags:
-    def __init__(self, model: str | None, words: Sequence[str]) -> None:
+    def __init__(self, model: str | None, words: Sequence[str], can_serve: bool = False) -> None:
         # With the scheduler in this process, each call is one step and can be timed as one.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         if model and model.startswith((".", "/", "~")) and not Path(model).exists():
@@ -44,13 +44,13 @@ class EngineFlags:
         except Exception as error:
             raise KVFillError(f"engine flags: {cause_of(error)}") from error
         self.model, self.shown, self.left_out = parsed.model, parsed.shown, parsed.left_out
-        self.chat = parsed.chat
+        self.chat, self.server_words = parsed.chat, parsed.server_words
         if self.args.kv_transfer_config is not None:
             raise KVFillError("--kv-transfer-config is set by kvfill; choose with --strategy")
-        if self.args.data_parallel_size > 1:
+        if self.args.data_parallel_size > 1 and not can_serve:
             raise KVFillError(
                 "this command drives one engine, so it cannot take --data-parallel-size; "
-                "use the connector with `vllm serve`"
+                "`kvfill bench` can"
             )
         folder = Path(self.model)
         has_tokenizer = any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)

@@ -62,7 +62,12 @@ class InProcessEngine:
         self.config: VllmConfig = self._llm.vllm_config
         self.scheduler: Scheduler = self._core.scheduler
         self.connector: OfflineConnector = self.scheduler.connector
-        self.info = self._describe(flags)
+        self.info = engine_info(
+            self.config,
+            flags,
+            self.scheduler.max_num_scheduled_tokens,
+            self.scheduler.num_spec_tokens,
+        )
         self._capacity = Capacity(self.scheduler)
         self._collector = warnings
         self._warnings: list[str] = []
@@ -179,21 +184,24 @@ class InProcessEngine:
         self._llm.engine_core.add_request(request)
         return self.scheduler.requests[name]
 
-    def _describe(self, flags: EngineFlags) -> EngineInfo:
-        model = self.config.model_config
-        if model.max_model_len < flags.model_config.max_model_len:
-            source = "what the KV cache can hold"
-        else:
-            source = "--max-model-len" if (flags.args.max_model_len or 0) > 0 else "the model"
-        return EngineInfo(
-            max_model_len=model.max_model_len,
-            max_model_len_source=source,
-            vocab_size=model.get_vocab_size(),
-            seed=model.seed or 0,
-            max_num_batched_tokens=self.scheduler.max_num_scheduled_tokens,
-            num_speculative_tokens=self.scheduler.num_spec_tokens,
-            is_moe=model.is_moe,
-        )
+
+def engine_info(
+    config: VllmConfig, flags: EngineFlags, token_budget: int, drafts: int
+) -> EngineInfo:
+    model = config.model_config
+    if model.max_model_len < flags.model_config.max_model_len:
+        source = "what the KV cache can hold"
+    else:
+        source = "--max-model-len" if (flags.args.max_model_len or 0) > 0 else "the model"
+    return EngineInfo(
+        max_model_len=model.max_model_len,
+        max_model_len_source=source,
+        vocab_size=model.get_vocab_size(),
+        seed=model.seed or 0,
+        max_num_batched_tokens=token_budget,
+        num_speculative_tokens=drafts,
+        is_moe=model.is_moe,
+    )
 
 
 @contextmanager

@@ -18,12 +18,13 @@ from vllm import envs
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
 import kvfill
+from kvfill.measure.backend import EngineInfo
 from kvfill.measure.backends.engine_args import EngineFlags
 from kvfill.measure.backends.in_process import InProcessEngine
 from kvfill.measure.results import Provenance
 
 if TYPE_CHECKING:
-    from vllm.config import SpeculativeConfig
+    from vllm.config import SpeculativeConfig, VllmConfig
     from vllm.v1.worker.worker_base import WorkerBase
 
 
@@ -34,11 +35,23 @@ class WorkerInfo(NamedTuple):
 
 
 def provenance_of(engine: InProcessEngine, flags: EngineFlags) -> Provenance:
-    config, workers = engine.config, engine.on_workers(describe_worker)
+    config = engine.config
+    kv_cache_tokens = get_kv_cache_capacity(config, engine.scheduler.kv_cache_config)[0]
+    workers = engine.on_workers(describe_worker)
+    return describe_engine(config, flags, engine.info, workers, kv_cache_tokens)
+
+
+def describe_engine(
+    config: VllmConfig,
+    flags: EngineFlags,
+    info: EngineInfo,
+    workers: Sequence[WorkerInfo],
+    kv_cache_tokens: int | None,
+) -> Provenance:
     parallel, cache_dtype = config.parallel_config, config.cache_config.cache_dtype
     dtype = str(config.model_config.dtype).removeprefix("torch.")
     backends = sorted({name for worker in workers for name in worker.attention_backends})
-    routing = envs.VLLM_MOE_ROUTING_SIMULATION_STRATEGY if engine.info.is_moe else None
+    routing = envs.VLLM_MOE_ROUTING_SIMULATION_STRATEGY if info.is_moe else None
     return Provenance(
         model=flags.model,
         engine_flags=shlex.join(flags.shown),
@@ -56,20 +69,25 @@ def provenance_of(engine: InProcessEngine, flags: EngineFlags) -> Provenance:
         data_parallel_size=parallel.data_parallel_size,
         decode_context_parallel_size=parallel.decode_context_parallel_size,
         expert_parallel=parallel.enable_expert_parallel,
-        max_model_len=engine.info.max_model_len,
-        kv_cache_tokens=get_kv_cache_capacity(config, engine.scheduler.kv_cache_config)[0],
+        max_model_len=info.max_model_len,
+        kv_cache_tokens=kv_cache_tokens,
         kv_cache_dtype=dtype if cache_dtype == "auto" else cache_dtype,
         attention_backend="+".join(backends) or None,
         cuda_graph_mode=workers[0].cuda_graph_mode,
         async_scheduling=bool(config.scheduler_config.async_scheduling),
-        num_speculative_tokens=engine.info.num_speculative_tokens,
+        num_speculative_tokens=info.num_speculative_tokens,
         forced_acceptance_length=forced_acceptance_length(config.speculative_config),
         forced_routing=routing or None,
     )
 
 
 def describe_worker(worker: WorkerBase) -> WorkerInfo:
-    device, compilation = worker.device, worker.vllm_config.compilation_config
+    return describe_device(worker.device, worker.vllm_config)
+
+
+def describe_device(device: torch.device, config: VllmConfig) -> WorkerInfo:
+    """`config` is the worker's own."""
+    compilation = config.compilation_config
     accelerator = None if device.type == "cpu" else device.type
     return WorkerInfo(
         accelerator=torch.cuda.get_device_name(device) if device.type == "cuda" else accelerator,

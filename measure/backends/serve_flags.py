@@ -20,6 +20,8 @@ CHAT_FLAGS = (
     *("--chat-template", "--default-chat-template-kwargs", "--chat-template-content-format"),
     *("--exclude-tools-when-tool-choice-none", "--reasoning-effort-map"),
 )
+# The front end's flags that a server of ours takes, since they decide what it can stream.
+SERVER_FLAGS = ("--api-server-count",)
 SECRET_FLAG = "--hf-token"
 
 
@@ -36,6 +38,7 @@ class ServeFlags(NamedTuple):
     chat: Namespace
     shown: list[str]  # all that is used, with a --config file's flags in its place and no secret
     left_out: list[str]
+    server_words: list[str]  # for a server that kvfill starts, secrets included
 
 
 def parse_serve_flags(model: str | None, words: Sequence[str]) -> ServeFlags:
@@ -61,9 +64,18 @@ def parse_serve_flags(model: str | None, words: Sequence[str]) -> ServeFlags:
         chat = server.parse_args(_words_of([o for o in front_end if o.name in CHAT_FLAGS]))
     engine = parser.parse_args(_words_of([o for o in options if o not in front_end]))
     engine.model = model
-    left_out = [option for option in front_end if option.name not in CHAT_FLAGS]
-    shown = without_secrets([option for option in options if option not in left_out])
-    return ServeFlags(model, engine, chat, shown, list(dict.fromkeys(o.name for o in left_out)))
+    used = CHAT_FLAGS + (SERVER_FLAGS if engine.data_parallel_size > 1 else ())
+    left_out = [option for option in front_end if option.name not in used]
+    kept = [option for option in options if option not in left_out]
+    return ServeFlags(
+        model,
+        engine,
+        chat,
+        shown=without_secrets(kept),
+        left_out=list(dict.fromkeys(option.name for option in left_out)),
+        # A run is checked against the server's metrics.
+        server_words=_words_of([o for o in kept if o.name != "--disable-log-stats"]),
+    )
 
 
 def split_options(words: Sequence[str]) -> list[Option]:

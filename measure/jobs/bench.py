@@ -1,20 +1,34 @@
 """A sweep, from its config to its result."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.config import (
-    BenchConfig,
-)
+from kvfill.measure.backends.engine_args import EngineFlags
+from kvfill.measure.config import BenchConfig
 from kvfill.measure.jobs.flags import engine_flags_of
 from kvfill.measure.progress import OnProgress
-from kvfill.measure.results import (
-    BenchProvenance,
-    BenchResult,
-)
+from kvfill.measure.prompts.files import read_prompt_file
+from kvfill.measure.prompts.records import Entry
+from kvfill.measure.results import BenchResult
 
 FIT_TO_CACHE = -1  # vLLM's value for "the longest that the cache can hold"
 
 
 def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
+    file = (
+        None
+        if config.prompts is None
+        else read_prompt_file(Path(config.prompts), config, config.count)
+    )
+    if config.url is not None:
+        from kvfill.measure.jobs.bench_url import run_bench_on_url
+
+        return run_bench_on_url(config.url, file, config, on_progress)
+
     from kvfill.measure.choices import check_choice
 
     warnings = WarningCollector()
@@ -25,20 +39,49 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
     if flags.args.max_model_len is None:
         flags.args.max_model_len = FIT_TO_CACHE
 
+    from kvfill.measure.backend import Backend
     from kvfill.measure.backends.in_process import running_engine
     from kvfill.measure.backends.provenance import provenance_of
-    from kvfill.measure.sweep import Sweep
-    from kvfill.measure.workload import Workload
+    from kvfill.measure.backends.server.launch import launched_server
+    from kvfill.measure.sweep import Sweep, bench_provenance
+    from kvfill.measure.traffic import read_requests
+    from kvfill.measure.workload import Workload, longest_context
 
-    with running_engine(flags, config.strategy, warnings, on_progress) as engine:
-        provenance = BenchProvenance(
-            **provenance_of(engine, flags).model_dump(),
-            strategy=chosen.description,
-            output_len=config.output_len,
-            repeats=config.repeats,
-            precision=config.precision,
-            max_tpot_ms=config.max_tpot_ms,
-            percentile=config.percentile,
+    requests = file and read_requests(file, config.count, partial(_tokenized, flags), on_progress)
+    with ExitStack() as stack:
+        backend: Backend
+        is_served = flags.args.data_parallel_size > 1
+        if is_served:
+            backend = server = stack.enter_context(
+                launched_server(flags, config.strategy, config.stall_timeout, warnings, on_progress)
+            )
+            described = server.provenance
+        else:
+            backend = engine = stack.enter_context(
+                running_engine(flags, config.strategy, warnings, on_progress)
+            )
+            described = provenance_of(engine, flags)
+        provenance = bench_provenance(described, chosen.description, config)
+        # A server finds by trial how long a real prefill keeps its requests apart.
+        may_prefill = chosen.may_prefill and not is_served
+        traffic = requests and requests.mix(
+            longest_context(backend.info, config.output_len),
+            kv_is_real=chosen.may_prefill or chosen.recording is not None,
+            stitches=False,
         )
-        workload = Workload(engine.info, config.output_len, chosen.may_prefill, chosen.recording)
-        return Sweep(engine, workload, config, provenance, on_progress).run()
+        workload = Workload(backend.info, config.output_len, may_prefill, chosen.recording, traffic)
+        return Sweep(backend, workload, config, provenance, on_progress).run()
+
+
+def _tokenized(flags: EngineFlags, entries: Sequence[Entry]) -> Iterator[list[int]]:
+    from kvfill.measure.prompts.tokenize import Encoder
+
+    vocab, most = flags.model_config.get_vocab_size(), flags.model_config.max_model_len + 1
+    with Encoder(flags) as encoder:
+        for entry in entries:
+            tokens = encoder.tokens(entry, most)
+            if tokens and not 0 <= min(tokens) <= max(tokens) < vocab:
+                raise KVFillError(
+                    f"{entry.where}: a token is outside the vocabulary, which is 0 to {vocab - 1}"
+                )
+            yield tokens

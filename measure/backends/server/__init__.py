@@ -1,0 +1,1 @@
+"""A `vllm serve`, measured over HTTP. Only `launch` and `connector` need vLLM."""
