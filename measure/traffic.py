@@ -55,7 +55,7 @@ class Requests:
         if contexts.mean > mean * (1 + MEAN_TOLERANCE):
             warnings.append(
                 f"The prompts of {self.name} were sent as they are, with a mean of {mean:.0f} "
-                f"tokens. In a running server their contexts would have grown to {contexts.mean:.0f}."
+                f"tokens. In a running server they would have grown to {contexts.mean:.0f}."
             )
         prompts = list(itertools.compress(self.prompts, fits))
         return RealPrompts(self.name, prompts, steps[fits].tolist(), warnings)

@@ -47,7 +47,9 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
     from kvfill.measure.traffic import read_requests
     from kvfill.measure.workload import Workload, longest_context
 
-    requests = file and read_requests(file, config.count, partial(_tokenized, flags), on_progress)
+    requests = None
+    if file:
+        requests = read_requests(file, config.count, partial(_tokenized, flags), on_progress)
     with ExitStack() as stack:
         backend: Backend
         is_served = flags.args.data_parallel_size > 1
