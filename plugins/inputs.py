@@ -12,7 +12,7 @@ import torch
 from kvfill.core.cache.page_format import LayerKind, PageFormat
 from kvfill.plugins.hashing import key_of, key_of_long, scramble
 
-Fidelity = Literal["exact", "tiled", "synthetic"]
+Fidelity = Literal["exact", "stitched", "tiled", "synthetic"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,12 @@ import torch
 
 from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.recording import reader
+from kvfill.core.recording.endings import EndingIndex
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.heads import WholeLayer, whole_layers
 from kvfill.core.recording.index import Prefix, PromptIndex
 from kvfill.core.recording.raw_pages import RawPages
+from kvfill.core.recording.stitching import Stitching
 from kvfill.core.recording.suitability import check_suits
 from kvfill.core.recording.watch import WatchedFile
 from kvfill.log import logger
@@ -95,6 +97,31 @@ class Recording:
     def longest_prefix(self, request: Request) -> Prefix | None:
         return self._index.longest_prefix(request.prompt_bytes)
 
+    def stitching(self, bank_mib: int) -> Stitching:
+        return Stitching(self._manifest, bank_mib)
+
+    def ending_index(self, stitching: Stitching) -> EndingIndex:
+        manifest = self._manifest
+        prompts = ((self._files.tokens(p), manifest.can_cut(p)) for p in manifest.prompts)
+        return EndingIndex(stitching, prompts)
+
+    def warn_of_unrotated_layers(self) -> None:
+        manifest = self._manifest
+        layers = {n for rank in manifest.ranks for n, one in rank.items() if one.tokens_per_page}
+        if unknown := sorted(layers - manifest.rotary_rules.keys()):
+            if manifest.rotary is None:
+                why = "it is older than rotary rules. Record it again, in a new folder"
+            else:
+                why = f"no known rotary rule explains the keys of {unknown[0]}"
+            logger.warning(
+                "stitched KV is copied unrotated in %d of %d attention layers, which makes it "
+                "less like a real prefill's. The recording in %s cannot place them: %s.",
+                len(unknown),
+                len(layers),
+                self._files.folder,
+                why,
+            )
+
     @contextmanager
     def hold(self, prompt_index: int) -> Iterator[None]:
         """Raises unless the prompt's files are as they were, and keeps them so meanwhile."""
@@ -103,7 +130,9 @@ class Recording:
                 stack.enter_context(file.held())
             yield
 
-    def raw_pages(self, cache: Cache, verify: bool) -> RawPages:
+    def raw_pages(
+        self, cache: Cache, verify: bool, bank_mib: int, stitching: Stitching | None
+    ) -> RawPages:
         """The pages for a worker's cache. It is refused if they would be wrong there."""
         layers = {layer.name: PageFormat.model_validate(layer.encoding) for layer in cache.layers}
         identity = cache.identity()
@@ -115,7 +144,7 @@ class Recording:
                 self._files.folder,
                 "; ".join(unchecked),
             )
-        return RawPages(self._files, cache.rank, list(layers), verify)
+        return RawPages(self._files, cache.rank, list(layers), verify, bank_mib << 20, stitching)
 
     @cached_property
     def _whole_layers(self) -> dict[str, WholeLayer]:

@@ -1,6 +1,7 @@
 """The record that each cache format keeps for one token and head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -40,6 +41,7 @@ class Field(NamedTuple):
 
 DATA, SCALES, PAD = Field("data"), Field("scales"), Field("pad")
 DATA_2, SCALES_2 = Field("data", 1), Field("scales", 1)
+NO_SCALES = torch.empty(0)
 
 
 class Record(NamedTuple):
@@ -90,17 +92,59 @@ class Codec:
         return [torch.cat([fields[field] for field in plane], dim=-1) for plane in planes]
 
     def decode(self, encoded: Sequence[torch.Tensor]) -> torch.Tensor:
-        sections, planes = self._record
-        fields: dict[Field, torch.Tensor] = {}
-        for plane, raw in zip(planes, encoded, strict=True):
-            parts = raw.split([self._field_bytes(field) for field in plane], dim=-1)
-            fields.update(zip(plane, parts, strict=True))
-        no_scales = torch.empty(0)
+        fields = self._fields(encoded)
         decoded = [
-            section.decode(fields[Field("data", i)], fields.get(Field("scales", i), no_scales))
-            for i, section in enumerate(sections)
+            section.decode(fields[Field("data", i)], fields.get(Field("scales", i), NO_SCALES))
+            for i, section in enumerate(self._record.sections)
         ]
         return torch.cat(decoded, dim=-1)
+
+    def within_one_section(self, channels: slice) -> bool:
+        return self._section_of(channels) is not None
+
+    @contextmanager
+    def editing(self, encoded: Sequence[torch.Tensor], channels: slice) -> Iterator[torch.Tensor]:
+        """These channels as floats. Changes reach `encoded`, and leave its other sections be."""
+        found = self._section_of(channels)
+        assert found is not None, "a recording's rotary rules are checked as it is opened"
+        index, within = found
+        section, fields = self._record.sections[index], self._fields(encoded)
+        data, scales = fields[Field("data", index)], fields.get(Field("scales", index), NO_SCALES)
+        if not section.group and section.dtype.itemsize > 1:
+            yield data.view(section.dtype)[..., within]
+            return
+        values = section.decode(data, scales)
+        yield values[..., within]
+        for field, new in zip((data, scales), section.encode(values), strict=True):
+            if field is not NO_SCALES:
+                field.copy_(new)
+
+    def unswizzle(self, encoded: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Give each record its own scales, where several tokens keep theirs together."""
+        return self._swizzled(encoded, back=True)
+
+    def swizzle(self, encoded: list[torch.Tensor]) -> list[torch.Tensor]:
+        return self._swizzled(encoded, back=False)
+
+    def _swizzled(self, encoded: list[torch.Tensor], back: bool) -> list[torch.Tensor]:
+        if self.tokens_per_tile == 1:
+            return encoded
+        return [*encoded[:-1], self._record.sections[-1].reorder(encoded[-1], back)]
+
+    def _section_of(self, channels: slice) -> tuple[int, slice] | None:
+        first = 0
+        for index, section in enumerate(self._record.sections):
+            if first <= channels.start and channels.stop <= first + section.channels:
+                return index, slice(channels.start - first, channels.stop - first)
+            first += section.channels
+        return None
+
+    def _fields(self, encoded: Sequence[torch.Tensor]) -> dict[Field, torch.Tensor]:
+        fields: dict[Field, torch.Tensor] = {}
+        for plane, raw in zip(self._record.planes, encoded, strict=True):
+            parts = raw.split([self._field_bytes(field) for field in plane], dim=-1)
+            fields.update(zip(plane, parts, strict=True))
+        return fields
 
     @cached_property
     def _record(self) -> Record:

@@ -47,13 +47,13 @@ class Section(NamedTuple):
         groups = values.float().nan_to_num().unflatten(-1, (-1, self.group))
         stored = self._store_scales(groups.abs().amax(-1))
         data = to_bytes((groups / self._load_scales(stored)[..., None]).flatten(-2), self.dtype)
-        return data, self._reorder(stored)
+        return data, self.reorder(stored)
 
     def decode(self, data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         values = from_bytes(data, self.dtype)
         if not self.group:
             return values
-        factors = self._load_scales(self._reorder(scales, back=True))
+        factors = self._load_scales(self.reorder(scales, back=True))
         return values * factors.repeat_interleave(self.group, dim=-1)
 
     def _store_scales(self, peaks: torch.Tensor) -> torch.Tensor:
@@ -75,7 +75,7 @@ class Section(NamedTuple):
             return torch.exp2(stored.float() - 127)
         return from_bytes(stored, E4M3 if self.scale == "e4m3" else torch.float32)
 
-    def _reorder(self, scales: torch.Tensor, back: bool = False) -> torch.Tensor:
+    def reorder(self, scales: torch.Tensor, back: bool = False) -> torch.Tensor:
         """Each of the other orders is a transposed tile: of one token's scales, or of four's."""
         if self.scale_order == "linear":
             return scales

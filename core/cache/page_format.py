@@ -65,6 +65,17 @@ class PageFormat(BaseModel):
         known = self.format != "opaque" and self.cpu_isa in (None, *TRANSPOSING_ISAS)
         return self.keeps_order and by_head and known
 
+    @property
+    def has_movable_tokens(self) -> bool:
+        """Whether a token's bytes can be taken to another slot."""
+        span = self.tokens_per_page
+        return span is not None and self.has_known_order and span % self.shape[0] == 0
+
+    @property
+    def tokens_per_slot(self) -> int:
+        """Above 1 in a compressed cache, and where context parallel spreads tokens over ranks."""
+        return max(1, (self.tokens_per_page or 1) // self.shape[0])
+
     def pages_for(self, prompt_tokens: int) -> int:
         """A prompt's last token is decoded, so no page holds it."""
         return -(-(prompt_tokens - 1) // self.tokens_per_page) if self.tokens_per_page else 1

@@ -1,14 +1,15 @@
 """Fills a worker's cache: from a step's plan, through the strategy, to the writer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from kvfill.core.cache.resolver import Group, ResolvedGroup, formats_overlay
 from kvfill.core.fill.plan import GroupPlan
+from kvfill.core.fill.resident import DeviceRoom, spare_bytes
 from kvfill.core.fill.sources import ValuesSource, build_sources
-from kvfill.core.writer import Transfer, Writer
+from kvfill.core.writer import Targets, Transfer, Writer
 from kvfill.plugins import BankStrategy, Cache, Pages, Strategy
 from kvfill.plugins.checks import blamed_on
 
@@ -20,27 +21,35 @@ PAGES_PER_LAUNCH = 1 << 19
 class Filler:
     """Writes only through a group's own layers, since groups overlay the same memory."""
 
-    def __init__(self, strategy: Strategy, groups: Sequence[ResolvedGroup], cache: Cache) -> None:
+    def __init__(
+        self,
+        strategy: Strategy,
+        groups: Sequence[ResolvedGroup],
+        cache: Cache,
+        spare_bytes: Callable[[torch.device], int] = spare_bytes,
+    ) -> None:
         self._groups = {group.group.index: group for group in groups if group.layers}
-        self._sources = {}
         if self._groups:
             with blamed_on(strategy, "start_worker"):
                 strategy.start_worker(cache)
-            if strategy.writes:
-                self._sources = build_sources(strategy, list(self._groups.values()))
-        targets = [source.targets for sources in self._sources.values() for source in sources]
+        written = list(self._groups.values()) if strategy.writes else []
+        targets = [Targets([layer.view]) for group in written for layer in group.layers]
         self.writer = Writer(targets, from_host=not isinstance(strategy, BankStrategy))
+        room = DeviceRoom(spare_bytes)
+        self._sources = build_sources(strategy, written, self.writer, room) if written else {}
 
     def fill(self, plans: Iterable[GroupPlan]) -> int:
         """Write the planned blocks, and return how many bytes that was."""
         # A group can be empty on this pipeline stage.
         plans = [plan for plan in plans if plan.group in self._sources]
-        for plan in plans:
-            self._groups[plan.group].check_blocks(torch.from_numpy(plan.block_ids))
         written = 0
+        for plan in plans:
+            group = self._groups[plan.group]
+            group.check_blocks(torch.from_numpy(plan.block_ids))
+            row_bytes = sum(source.targets.row_bytes for source in self._sources[plan.group])
+            written += len(plan.block_ids) * group.split * row_bytes
         for launch in self._launches(plans):
             self.writer.write(launch)
-            written += sum(transfer.num_bytes for transfer in launch)
         return written
 
     def fill_groups(self, indices: Iterable[int]) -> None:

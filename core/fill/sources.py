@@ -7,7 +7,10 @@ import torch
 
 from kvfill.core.cache.resolver import CacheLayer, ResolvedGroup
 from kvfill.core.fill.banks import Plane, encode_bank, problems_with
-from kvfill.core.writer import Buffers, Targets, Transfer
+from kvfill.core.fill.recorded import recorded_sources
+from kvfill.core.fill.resident import DeviceRoom
+from kvfill.core.recording.raw_pages import RawPages
+from kvfill.core.writer import Buffers, Targets, Transfer, Writer
 from kvfill.log import logger
 from kvfill.plugins import BankStrategy, Pages, RawStrategy, Strategy, checks
 
@@ -85,7 +88,7 @@ class BankSource:
 
 
 class RawSource:
-    """Pages that an engine wrote."""
+    """Pages that an engine wrote, from a plugin's own buffers."""
 
     def __init__(
         self, strategy: RawStrategy, buffers: Buffers, layers: Sequence[CacheLayer]
@@ -122,10 +125,16 @@ class ValuesSource:
             yield Transfer(self.targets, rows[some], buffers, which, offsets)
 
 
-def build_sources(strategy: Strategy, groups: Sequence[ResolvedGroup]) -> dict[int, list[Source]]:
+def build_sources(
+    strategy: Strategy, groups: Sequence[ResolvedGroup], writer: Writer, room: DeviceRoom
+) -> dict[int, list[Source]]:
     """Each group's sources, after a dry run that finds what it can before a byte is written."""
     if isinstance(strategy, RawStrategy):
-        buffers = Buffers(checks.ask_buffers(strategy))
+        tensors = checks.ask_buffers(strategy)
+        if isinstance(tensors, RawPages):
+            recorded = recorded_sources(strategy, tensors, groups, writer, room)
+            return {index: [source] for index, source in recorded.items()}
+        buffers = Buffers(tensors)
         return {
             resolved.group.index: [RawSource(strategy, buffers, resolved.layers)]
             for resolved in groups

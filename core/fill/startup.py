@@ -41,6 +41,11 @@ def warn_of_config(strategy: Strategy, prefix_caching: bool) -> None:
             "OUTPUTS ARE NOT MEANINGFUL for prompts that were not recorded: they get tiled KV, "
             "which has real values but is approximate."
         )
+    elif "stitched" in fidelities:
+        logger.warning(
+            "OUTPUTS ARE NOT MEANINGFUL for prompts that were not recorded: they get stitched KV, "
+            "so the model continues a recorded passage and not the prompt."
+        )
     if prefix_caching:
         logger.warning(
             "prefix caching is on. Equal prompts will share blocks, which flatters decode speed, "

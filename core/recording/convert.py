@@ -68,6 +68,8 @@ class Conversion:
             folder.begin(manifest.source, identity, self._ranks, manifest.version)
             if folder.ranks != self._ranks:
                 raise RecordingError(f"{out} holds a recording that is laid out in another way")
+            if manifest.rotary is not None:
+                folder.set_rotary_rules(manifest.rotary)
             missing = [p for p in manifest.prompts if p.id not in folder or folder.damage(p.id)]
             sizes = [file_size(layers, p.tokens) for p in missing for layers in self._ranks]
             folder.require_room(sum(sizes), len(sizes))

@@ -19,6 +19,7 @@ from kvfill.core.recording.manifest import (
     RecordedPrompt,
 )
 from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.rotary import RotaryLayers
 from kvfill.text import size_text
 
 STAGING_PREFIX = ".unfinished-"
@@ -78,6 +79,15 @@ class RecordingFolder:
     def ranks(self) -> list[RankLayers]:
         """How its files are laid out, which for one that is added to is how they were."""
         return self._base.ranks
+
+    @property
+    def lacks_rotary_rules(self) -> bool:
+        """Format 1 has no place for them."""
+        return self._base.rotary is None and self._base.version > 1
+
+    def set_rotary_rules(self, rules: list[RotaryLayers]) -> None:
+        self._base = Manifest.model_validate(self._base.model_dump() | {"rotary": rules})
+        self._publish()
 
     def require_room(self, num_bytes: int, num_files: int) -> None:
         free = shutil.disk_usage(self.folder).free

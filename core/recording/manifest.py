@@ -14,6 +14,7 @@ from kvfill.core.cache.page_format import Count, PageFormat
 from kvfill.core.recording import format_1
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.format_1 import NOT_IN_FORMAT_1
+from kvfill.core.recording.rotary import RotaryLayers, RotaryRule
 
 FILE_NAME = "manifest.json"
 FORMAT = "kvfill-recording"
@@ -43,6 +44,14 @@ class StoredLayer(PageFormat):
         before_window = max(0, prompt_tokens - 1 - (self.final_window or prompt_tokens))
         return range(before_window // (self.tokens_per_page or 1), self.pages_for(prompt_tokens))
 
+    def can_cut(self, prompt_tokens: int) -> bool:
+        keeps_all = prompt_tokens - 1 <= (self.final_window or prompt_tokens)
+        return bool(self.tokens_per_page) and keeps_all
+
+    def can_follow(self, rule: RotaryRule) -> bool:
+        in_keys = self.has_movable_tokens and rule.channels.stop <= self.key_channels
+        return in_keys and self.codec.within_one_section(rule.channels)
+
 
 RankLayers = dict[str, StoredLayer]
 
@@ -66,6 +75,12 @@ class Manifest(_Record):
     valid_for: dict[str, Any]
     ranks: Annotated[list[RankLayers], Field(min_length=1)]
     prompts: Annotated[list[RecordedPrompt], Field(max_length=MAX_PROMPTS)]
+    rotary: list[RotaryLayers] | None = None  # None if the rules were never looked for
+
+    @cached_property
+    def rotary_rules(self) -> dict[str, RotaryRule]:
+        """By layer. One whose rule is unknown is absent."""
+        return {name: rule for rule in self.rotary or [] for name in rule.layers}
 
     @property
     def tensor_parallel_size(self) -> int:
@@ -78,10 +93,7 @@ class Manifest(_Record):
 
     def can_cut(self, prompt: RecordedPrompt) -> bool:
         """Whether its KV is right for a prefix too, and not only for its whole length."""
-        return all(
-            layer.tokens_per_page and prompt.tokens - 1 <= (layer.final_window or prompt.tokens)
-            for layer in self._limiting_layers
-        )
+        return all(layer.can_cut(prompt.tokens) for layer in self._limiting_layers)
 
     @cached_property
     def _limiting_layers(self) -> list[StoredLayer]:
@@ -176,6 +188,8 @@ def _check_files(path: Path, manifest: Manifest) -> None:
         raise RecordingError(f"{path} lists {max(listed)} ranks, but was made with {ranks}")
     for layers in manifest.ranks:
         for name, layer in layers.items():
+            if (rule := manifest.rotary_rules.get(name)) and not layer.can_follow(rule):
+                raise RecordingError(f"{path}: the rotary rule of {name} does not fit its keys")
             if (holder := layer.stored_in_rank) is not None:
                 held = manifest.ranks[holder].get(name) if holder < ranks else None
                 if held != layer.model_copy(update={"stored_in_rank": None}):

@@ -5,18 +5,28 @@ from collections.abc import Sequence
 import torch
 
 from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.stitching import Stitching
 from kvfill.core.recording.watch import WatchedFile
 
 
-class RawPages:
-    """What a `RawStrategy` answers with: `buffers`, and where each page lies in them."""
+class RawPages(list[torch.Tensor]):
+    """The buffers of a `RawStrategy` that replays. They are fixed, so a device may keep copies."""
 
-    def __init__(self, recording: Recording, rank: int, names: Sequence[str], verify: bool) -> None:
-        manifest = recording.manifest
-        layers = [manifest.ranks[rank][name] for name in names]
+    def __init__(
+        self,
+        recording: Recording,
+        rank: int,
+        names: Sequence[str],
+        verify: bool,
+        bank_bytes: int = 0,
+        stitching: Stitching | None = None,
+    ) -> None:
+        super().__init__()
+        self.manifest = manifest = recording.manifest
+        self.layers = manifest.ranks[rank]
+        self.bank_bytes, self.stitching = bank_bytes, stitching
         holders = [manifest.holder_of(rank, name) for name in names]
         prompts = manifest.prompts
-        self.buffers: list[torch.Tensor] = []
         self._files: list[WatchedFile] = []
         self._row_of = {name: row for row, name in enumerate(names)}
         # Each of these has a row for each layer.
@@ -24,14 +34,13 @@ class RawPages:
         self._starts = torch.empty(len(names), len(prompts), dtype=torch.int64)
         for holder in sorted(set(holders)):
             rows = [row for row, other in enumerate(holders) if other == holder]
-            self._first_buffer[rows] = len(self.buffers)
+            self._first_buffer[rows] = len(self)
             self._files += [recording.watch(prompt, holder) for prompt in prompts]
             starts = []
             for file in recording.open_each(holder, verify):
-                self.buffers.append(file.data)
+                self.append(file.data)
                 starts.append([file.tensors[names[row]].start for row in rows])
             self._starts[rows] = torch.tensor(starts).T
-        self._layers = layers
         self._kv_tokens = torch.tensor([prompt.tokens - 1 for prompt in prompts])
 
     def locate(
@@ -48,7 +57,7 @@ class RawPages:
             for index in prompt_indices.unique_consecutive().tolist():
                 self._files[first + index].check_mapping()
 
-        layer = self._layers[rows[0]]  # A group's layers have the same pages.
+        layer = self.layers[names[0]]  # A group's layers have the same pages.
         pages = torch.zeros_like(positions)
         if span := layer.tokens_per_page:
             tokens = self._kv_tokens[prompt_indices]
@@ -59,7 +68,7 @@ class RawPages:
             # only in the parts of its first and last block that attention does not read.
             count = (tokens + (1 - tiled) * (span - 1)) // span - skipped
             pages = (positions - skipped) % count.clamp_(min=1)
-        sizes = torch.tensor([[self._layers[row].page_bytes] for row in rows.tolist()])
+        sizes = torch.tensor([[self.layers[name].page_bytes] for name in names])
         offsets = self._starts[rows[:, None], prompt_indices].addcmul_(sizes, pages)
         in_one_file = bool((first_buffers == first_buffers[0]).all())
         return (first_buffers[0] if in_one_file else first_buffers) + prompt_indices, offsets

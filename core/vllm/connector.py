@@ -13,8 +13,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from kvfill.core.config import FillConfig, parse_config
 from kvfill.core.vllm.layers import KVCaches, resolve_groups
 from kvfill.core.vllm.metrics import FillPromMetrics, FillStats
+from kvfill.core.vllm.realism import advice_on_synthetic_kv
 from kvfill.core.vllm.scheduler import ConnectorScheduler, FillMetadata
 from kvfill.core.vllm.worker import ConnectorWorker
+from kvfill.log import logger
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -36,10 +38,16 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker: ConnectorWorker | None = None
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = ConnectorScheduler(self._config, vllm_config, kv_cache_config)
+            self.advise_on_strategy()
 
     @classmethod
     def read_config(cls, extra_config: object) -> FillConfig:
         return parse_config(extra_config)
+
+    def advise_on_strategy(self) -> None:
+        is_synthetic = "synthetic" in self._config.strategy.fidelities()
+        if is_synthetic and (advice := advice_on_synthetic_kv(self._vllm_config)):
+            logger.warning("%s", advice)
 
     # vLLM calls these two while it builds its config, so a bad one fails before the model loads.
 

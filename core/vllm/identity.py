@@ -10,6 +10,7 @@ from vllm.model_executor.layers import rotary_embedding
 
 from kvfill.core.cache.numbers import dtype_name
 from kvfill.core.recording.checkpoint import Fingerprint, fingerprint, read_config, what_affects_kv
+from kvfill.core.vllm.realism import has_dummy_weights
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 def identity(vllm_config: VllmConfig) -> dict[str, Any]:
     """Call it in a worker, once the model is built."""
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
-    dummy = vllm_config.load_config.load_format == "dummy"
+    dummy = has_dummy_weights(vllm_config)
     dcp = parallel.decode_context_parallel_size
     weights = _weights(model, dummy)
     overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}

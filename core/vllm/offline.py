@@ -67,6 +67,9 @@ class OfflineConnector(KVFillConnector):
     def read_config(cls, extra_config: object) -> FillConfig:
         return parse_offline_config(extra_config)
 
+    def advise_on_strategy(self) -> None:
+        """A measurement's result has advice of its own."""
+
     def set_strategy(self, choice: object) -> None:
         """Each strategy is started once, however often it is chosen."""
         key = json.dumps(choice)

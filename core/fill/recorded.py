@@ -1,0 +1,114 @@
+"""The sources for a recording's pages: exact, tiled and stitched."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from kvfill.core.cache.resolver import CacheLayer, ResolvedGroup
+from kvfill.core.fill.resident import DeviceRoom, RecordedFiles
+from kvfill.core.fill.stitch import Stitcher
+from kvfill.core.recording.raw_pages import RawPages
+from kvfill.core.writer import Targets, Transfer, Writer
+from kvfill.core.writer.writer import HOST
+from kvfill.log import logger
+from kvfill.plugins import Pages, RawStrategy
+from kvfill.plugins.checks import blamed_on
+
+
+class RecordedSource:
+    """Copies what the strategy locates. The stitchers take the pages whose key is negative."""
+
+    def __init__(
+        self,
+        strategy: RawStrategy,
+        files: RecordedFiles,
+        layers: Sequence[CacheLayer],
+        stitchers: Sequence[Stitcher],
+        writer: Writer,
+    ) -> None:
+        self.targets = Targets([layer.view for layer in layers])
+        self._strategy, self._files, self._stitchers = strategy, files, stitchers
+        self._layers = [layer.layer for layer in layers]
+        self._writer = writer
+
+    def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
+        if self._stitchers:
+            stitched = pages.keys < 0
+            if bool(stitched.all()):
+                yield from self._stitch(rows, pages)
+                return
+            if bool(stitched.any()):
+                yield from self._stitch(rows[stitched], pages[stitched])
+                rows, pages = rows[~stitched], pages[~stitched]
+        with blamed_on(self._strategy, "locate"):
+            which, offsets = self._strategy.locate(self._layers, pages)
+        yield from self._files.transfers(self.targets, rows, which, offsets)
+
+    def _stitch(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
+        for stitcher in self._stitchers:
+            copies, moved = stitcher.copies(rows, pages)
+            yield from copies
+            # Moved pages are as large as what they fill, so they cannot wait for the others.
+            for transfer in stitcher.moves(rows[moved], pages[moved]):
+                self._writer.write([transfer])
+
+
+def recorded_sources(
+    strategy: RawStrategy,
+    recorded: RawPages,
+    groups: Sequence[ResolvedGroup],
+    writer: Writer,
+    room: DeviceRoom,
+) -> dict[int, RecordedSource]:
+    stitchers = {each.group.index: _stitchers(each, recorded, writer) for each in groups}
+    # The stream has first call on the device's memory, as nearly every byte is read from it.
+    stream_devices: dict[Stitcher, torch.device] = {}
+    for stitcher in (stitcher for of_group in stitchers.values() for stitcher in of_group):
+        device = stitcher.targets.device
+        fits = room.take(device, stitcher.stream_bytes)
+        stream_devices[stitcher] = device if fits else HOST
+    stream_bytes = sum(stitcher.stream_bytes for stitcher in stream_devices)
+    if any(device != stitcher.targets.device for stitcher, device in stream_devices.items()):
+        logger.warning(
+            "the device has no room for the %d MiB of passages that stitched contexts are copied "
+            "from, so they cross the bus for every request, which is slow. Lower replay's "
+            "bank_mib, or --gpu-memory-utilization.",
+            stream_bytes >> 20,
+        )
+
+    files: dict[torch.device, RecordedFiles] = {}
+    sources = {}
+    for resolved in groups:
+        device, of_group = resolved.layers[0].view.device, stitchers[resolved.group.index]
+        if device not in files:
+            most_bytes = min(room.left(device), recorded.bank_bytes - stream_bytes)
+            files[device] = RecordedFiles(recorded, device, most_bytes)
+        for stitcher in of_group:
+            stitcher.start(files[device], stream_devices[stitcher])
+        sources[resolved.group.index] = RecordedSource(
+            strategy, files[device], resolved.layers, of_group, writer
+        )
+    for device in files.keys() - {HOST}:
+        logger.info(
+            "%d of %d recorded prompts are kept on %s, in %d MiB. Others are staged from the host.",
+            files[device].num_resident,
+            len(recorded.manifest.prompts),
+            device,
+            files[device].resident_bytes >> 20,
+        )
+    return sources
+
+
+def _stitchers(resolved: ResolvedGroup, recorded: RawPages, writer: Writer) -> list[Stitcher]:
+    """None for a recurrent state, which is the last passage's as it is."""
+    if not (recorded.stitching and resolved.group.is_positional):
+        return []
+    alike = defaultdict(list)
+    for layer in resolved.layers:
+        rule = recorded.manifest.rotary_rules.get(layer.name)
+        alike[layer.page_format.model_dump_json(), id(rule)].append(layer)
+    return [
+        Stitcher(resolved.group, layers, recorded, recorded.stitching, writer)
+        for layers in alike.values()
+    ]

@@ -1,0 +1,37 @@
+"""What a model continues to write the starter passages. Any first few are a mix of all kinds."""
+
+OPENINGS = (
+    "Rivers shape the land slowly. Where the slope is steep, the water cuts a narrow valley, and",
+    'import csv\nfrom pathlib import Path\n\n\ndef read_orders(path):\n    """Return the rows of',
+    "Customer: My parcel was due on Monday, and it has still not come.\nAgent: I am sorry about that.",
+    "La ciudad creció alrededor de su puerto, y durante tres siglos el comercio de",
+    "The lighthouse keeper had not seen a ship for eleven days when, just before dawn,",
+    "// A fixed-size ring buffer of bytes.\n#include <stddef.h>\n\nstruct ring {\n    unsigned char",
+    "Problem. A tank fills in 6 hours and drains in 9. With both pipes open, how long does it take?\n"
+    "Solution.",
+    "Terms of service\n\n1. Scope. These terms govern your use of the service. By opening an account,",
+    "Question: Why does a vaccine sometimes need a second dose?\nAnswer: The first dose teaches",
+    "export async function fetchPage(url, retries = 3) {\n  for (let attempt = 0; attempt <",
+    "Wer einen Garten anlegen möchte, sollte zuerst den Boden untersuchen, denn",
+    "The central bank left interest rates unchanged on Thursday, and said that inflation",
+    "# Installation\n\nThe tool needs a recent compiler and about 2 GB of disk space. First,",
+    "Student: I do not see why the derivative of a constant is zero.\nTeacher: Think of its graph.",
+    "-- Monthly revenue for each region, with the change from the year before.\nSELECT r.name,",
+    "人工智能的发展改变了许多行业。以医疗为例，医生现在可以",  # noqa: RUF001
+    "The printing press spread through Europe within fifty years. Its first effect was",
+    "class LRUCache:\n    def __init__(self, capacity):\n        self.capacity = capacity\n",
+    "Lentil soup for four\n\nIngredients:\n- 250 g of red lentils\n- 1 onion, finely chopped\n-",
+    "Le soir, quand le marché ferme, les rues de la vieille ville se vident et",
+    "Abstract. We study how the grain size of an alloy affects its resistance to fatigue. We",
+    "use std::collections::HashMap;\n\n/// Counts each word of a text.\npub fn count_words(text: &str)",
+    "Interviewer: What was the hardest part of restoring the bridge?\nEngineer: The foundations.",
+    "Theorem. Every bounded, increasing sequence of real numbers converges.\nProof. Let",
+    "Subject: Plan for next quarter\n\nHello all,\n\nAfter last week's review, we have decided to",
+    '{\n  "name": "weather-station",\n  "version": "2.1.0",\n  "sensors": [\n    {\n      "id":',
+    "Зимой день на севере очень короткий, поэтому жители небольших городов",
+    "The home side were two goals down at half time, but the match turned when",
+    "User: My laptop's fan runs all the time. What should I check?\nAssistant: Start with",
+    "#!/bin/bash\n# Back up each database, and delete copies that are older than a month.\nset -eu\n",
+    "Is it ever right to break a promise? One answer begins with what a promise is for:",
+    "日本の鉄道は時間に正確なことで知られています。その理由の一つは、",
+)
