@@ -15,6 +15,7 @@ MIN_STEPS = 3
 FORCED_TOLERANCE = 0.1
 # A percentile needs this many steps on its far side.
 STEPS_BEYOND = 2
+ON_PASSAGES = ("stitched", "exact+stitched")
 
 
 def steps_for(percentile: float) -> int:
@@ -61,18 +62,23 @@ def of_sweep(result: BenchResult) -> Iterator[str]:
 
 
 def of_comparison(
-    real: Outcome, filled: Mapping[str, Outcome], provenance: Provenance, is_moe: bool
+    real: Outcome, filled: Mapping[str, Outcome], provenance: Provenance
 ) -> Iterator[str]:
-    if is_moe and real.distinct_experts is None:
+    if provenance.has_experts and real.distinct_experts is None:
         yield "Experts were not counted: CUDA graphs hide them. Run again with --enforce-eager."
     if real.non_finite_logits is None:
         yield "Logits were not checked: this engine computes them out of the probe's sight."
     for name, outcome in filled.items():
         if outcome.prefilled_tokens:
             yield f"{name}: {outcome.prefilled_tokens} tokens were really prefilled."
+        if outcome.own_prompts:
+            yield (
+                f"{name}: it ran on its own passages, at your prompts' lengths, so part of any "
+                "difference is one between texts. Without --prompts, every run has the same text."
+            )
         if "tiled" in (outcome.fidelity or ""):
             yield f"{name}: some prompts are not in the recording, so their KV was tiled."
-        if outcome.fidelity == "exact":
+        if outcome.fidelity == "exact" and not outcome.own_prompts:
             yield from of_exactness(name, outcome.agrees_with_prefill)
     if any(outcome.preemptions for outcome in (real, *filled.values())):
         yield "Preemptions cut the timing short: lower --count."
@@ -110,11 +116,17 @@ def _of_acceptance(points: Sequence[Point], provenance: Provenance) -> Iterator[
                 f"The acceptance length is not the forced {forced:.3g} at {_named(off)}: only "
                 "steps that have drafts are forced, and a short run is a small sample."
             )
+        return
+    if any(point.fidelity in ON_PASSAGES for point, _ in lengths):
+        yield (
+            "Drafts were accepted as they are on the recorded passages. Your traffic's acceptance "
+            "can differ: record passages of it, or force it with synthetic_acceptance_length."
+        )
     # A real prefill is no better here, since a sweep's own prompts are random tokens.
-    elif unreal := [point for point, _ in lengths if point.fidelity != "exact"]:
+    if unreal := [p for p, _ in lengths if p.fidelity not in ("exact", *ON_PASSAGES)]:
         yield (
             f"TPOT and tokens/s are not those of real traffic at {_named(unreal)}: drafts were "
-            "accepted or rejected on a context that is not real text. Replay recorded prompts, "
+            "accepted or rejected on a context that is not real text. Use --strategy real, "
             "or force your traffic's acceptance length with vLLM's synthetic_acceptance_length."
         )
 
@@ -124,6 +136,11 @@ def _of_forcing(provenance: Provenance) -> Iterator[str]:
         yield f"vLLM forces an acceptance length of {forced:.3g}, whatever the cache holds."
     if routing := provenance.forced_routing:
         yield f"vLLM forces the routing to experts ({routing}), whatever the cache holds."
+    elif provenance.dummy_weights and provenance.has_experts:
+        yield (
+            "With dummy weights the routing to experts is meaningless, and so is the time spent in "
+            "them. VLLM_MOE_ROUTING_SIMULATION_STRATEGY=uniform_random spreads it evenly."
+        )
 
 
 def _of_search(found: MaxBatch, points: Sequence[Point], target: float) -> Iterator[str]:

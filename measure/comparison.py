@@ -16,7 +16,7 @@ from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results import CompareProvenance, CompareResult, Outcome
 from kvfill.measure.search import largest_passing
 from kvfill.measure.timing import Timing, first_token_ms, pooled, time_run
-from kvfill.measure.verdict import cheapest_within, is_within
+from kvfill.measure.verdict import Judge, cheapest_within
 from kvfill.measure.workload import Workload
 from kvfill.plugins.discovery import PREFILL
 
@@ -41,11 +41,17 @@ class Comparison:
         prompts: Sequence[list[int]],
         config: CompareConfig,
         provenance: CompareProvenance,
+        own_prompts: Mapping[str, Sequence[list[int]]],
     ) -> None:
+        """A run in `own_prompts` has those in place of the others, with the same lengths."""
+        self._own_prompts = own_prompts
         self._engine = engine
         self._choices = {PREFILL: PREFILL, **choices}
         self._filled = list(choices)
         self._prompts = prompts
+        # The same for all, so that every run has the same stretch of output where it can.
+        workload = Workload(engine.info, config.output_len, may_prefill=True)
+        self._output_len = workload.shape(Counter(map(len, prompts))).output_len
         self._config = config
         self._provenance = provenance
         self._speculative = engine.info.num_speculative_tokens > 0
@@ -66,11 +72,11 @@ class Comparison:
                 on_progress(Progress(f"{name}, {task}", done, total))
                 self._engine.set_strategy(self._choices[name])
                 self._engine.wipe_cache()  # No run may see another's.
+                prompts = self._own_prompts.get(name, self._prompts)
                 if repeat:
-                    self._time(name)
+                    self._time(name, prompts)
                 else:
-                    output_len = self._config.output_len
-                    self._probed[name] = run_probed(self._engine, self._prompts, output_len)
+                    self._probed[name] = run_probed(self._engine, prompts, self._output_len)
                 done += 1
             if not repeat:
                 self._check_exactness()
@@ -82,15 +88,12 @@ class Comparison:
 
     def _check_exactness(self) -> None:
         exact = [name for name in self._filled if self._probed[name].run.fidelities == {"exact"}]
-        if exact:
+        if exact := [name for name in exact if name not in self._own_prompts]:
             check = ExactnessCheck(self._engine, self._prompts)
             self._agrees = {name: check.agrees(self._choices[name]) for name in exact}
 
-    def _time(self, name: str) -> None:
-        # The same length for all, so that every run times the same stretch of output where it can.
-        workload = Workload(self._engine.info, self._config.output_len, may_prefill=True)
-        shape = workload.shape(Counter(map(len, self._prompts)))
-        run = self._engine.run(self._prompts, shape.output_len)
+    def _time(self, name: str, prompts: Sequence[list[int]]) -> None:
+        run = self._engine.run(prompts, self._output_len)
         if (timing := time_run(run)) is None:
             raise KVFillError(
                 f"with {name}, the prompts never decoded together: raise --output-len or "
@@ -102,25 +105,26 @@ class Comparison:
     def _result(self, rounds: int) -> CompareResult:
         tolerance = self._config.tolerance / 100
         real = self._outcome(PREFILL)
-        filled = {name: self._judged(name, real, tolerance) for name in self._filled}
-        found = caveats.of_comparison(real, filled, self._provenance, self._engine.info.is_moe)
+        expert_parallel = bool(self._provenance.expert_parallel)
+        judge = Judge(real, tolerance, self._engine.info.is_moe, expert_parallel)
+        filled = {name: judge.judged(self._against(name, real)) for name in self._filled}
+        found = caveats.of_comparison(real, filled, self._provenance)
         return CompareResult(
             warnings=[*self._engine.warnings(), *found],
             complete=rounds == self._config.repeats,
             runs={PREFILL: real, **filled},
-            recommended=cheapest_within(filled, real, tolerance),
+            recommended=cheapest_within(filled),
             tolerance=tolerance,
             provenance=self._provenance.model_copy(update={"repeats": rounds}),
         )
 
-    def _judged(self, name: str, real: Outcome, tolerance: float) -> Outcome:
+    def _against(self, name: str, real: Outcome) -> Outcome:
         outcome = self._outcome(name)
         changes = {
             "tpot_change": paired_change(real.repeat_tpot_ms, outcome.repeat_tpot_ms),
             "step_change": paired_change(self._steps_ms(PREFILL), self._steps_ms(name)),
         }
-        outcome = outcome.model_copy(update=changes)
-        return outcome.model_copy(update={"within_tolerance": is_within(outcome, real, tolerance)})
+        return outcome.model_copy(update=changes)
 
     def _steps_ms(self, name: str) -> list[float]:
         return [timing.step_ms_median for timing in self._timings[name]]
@@ -154,4 +158,6 @@ class Comparison:
             device_step_ms=pooled(timings).device_step_ms,
             acceptance_length=pooled(timings).acceptance_length if speculative else None,
             agrees_with_prefill=self._agrees.get(name),
+            hottest_expert_load=probed.hottest_expert_load,
+            own_prompts=name in self._own_prompts,
         )

@@ -16,8 +16,11 @@ from pydantic import (
 
 from kvfill.measure.prompts.options import PromptOptions
 
-DEFAULT_COMPARE_COUNT = 8
 DEFAULT_CONTEXTS = (1024,)
+DEFAULT_COMPARE_COUNT, DEFAULT_COMPARE_CONTEXT = 8, 1024
+STARTER_PASSAGES, STARTER_PASSAGE_TOKENS = 32, 256
+# Not strategies of the connector: a measurement turns each into one, once it knows its engine.
+AUTO, REAL = "auto", "real"
 # With a precision to reach. Fewer repeats agree by luck too often.
 MIN_PRECISE_REPEATS, MAX_PRECISE_REPEATS = 5, 30
 
@@ -59,7 +62,7 @@ class BenchConfig(TimingConfig, PromptOptions):
     prompts: str | Path | None = None  # a data set or a trace, in place of `contexts`
     count: Count | None = None
     batches: Sequence[Count] = Field((1,), min_length=1)
-    strategy: StrategyChoice = "random"
+    strategy: StrategyChoice = AUTO
     max_tpot_ms: Positive | None = None
     percentile: Annotated[float, Field(gt=0, lt=100)] | None = None
     repeats: Count = 3
@@ -86,7 +89,7 @@ class BenchConfig(TimingConfig, PromptOptions):
 
 
 class PromptsConfig(EngineConfig, PromptOptions):
-    prompts: str | Path
+    prompts: str | Path | None = None  # None for passages that the model writes
     context: Length | None = None
     count: Count | None = None
 

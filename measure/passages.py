@@ -8,6 +8,7 @@ import numpy as np
 from kvfill.core.recording.endings import LEAST_SHARED_TOKENS
 from kvfill.core.recording.reader import Recording
 from kvfill.core.recording.stitching import Ints, Stitching
+from kvfill.log import logger
 from kvfill.strategies.replay import Replay
 
 DEFAULT_BANK_MIB: int = Replay.Options.model_fields["bank_mib"].default
@@ -32,12 +33,13 @@ def passage_prompts(
     passages = generator.permutation(len(stitching.lengths))
     first_ends = generator.integers(1 << 31, size=len(passages))
     turns = -(-len(lengths) // len(passages))
-    prompts = []
+    prompts, repeats = [], False
     for request, length in enumerate(lengths):
         turn, place = divmod(request, len(passages))
         passage, tokens = int(passages[place]), tokens_of(int(passages[place]))
         ends = _ends(stitching, passage, length - 1)
         end = ends[(first_ends[place] + turn * max(1, len(ends) // turns)) % len(ends)]
+        repeats |= turn >= len(ends)
         # Once a passage has no end left, another next token sends the output another way.
         last_token = int(tokens[end] if turn < len(ends) else generator.choice(tokens))
         context = stitching.stitches(
@@ -47,13 +49,13 @@ def passage_prompts(
         earlier = stream[stitching.stream_tokens_at(context, np.arange(last_start))]
         last_passage = tokens[end - (length - 1 - last_start) : end]
         prompts.append([*earlier.tolist(), *last_passage.tolist(), last_token])
+    if repeats:
+        logger.warning(
+            "some requests of a batch end with the same text, as the recording has too few "
+            "passages for it. They are more alike than real traffic, so an MoE step uses fewer "
+            "experts. Record more, or give `real` more `passages`."
+        )
     return prompts
-
-
-def count_endings(recording: Recording) -> int:
-    """The largest batch in which no two contexts end alike."""
-    stitching = Stitching(recording.manifest, DEFAULT_BANK_MIB)
-    return int((stitching.latest_ends - stitching.earliest_ends + 1).sum())
 
 
 def _ends(stitching: Stitching, passage: int, context: int) -> range:

@@ -3,12 +3,14 @@
 A field with a default may be missing from a file of format 1. Fields are never removed or renamed.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 # 1 has no `format_version`, and its steps include vLLM's output processing.
 FORMAT_VERSION = 2
+
+Verdict = Literal["within", "differs", "not_enough_rounds", "unchecked"]
 
 
 class Model(BaseModel):
@@ -44,6 +46,8 @@ class Provenance(Model):
     forced_acceptance_length: float | None = None
     forced_routing: str | None = None
     url: str | None = None
+    has_experts: bool | None = None
+    dummy_weights: bool | None = None
 
 
 class Result(Model):
@@ -108,6 +112,7 @@ class MaxBatch(Model):
 
 class BenchProvenance(Provenance):
     strategy: dict[str, Any]
+    strategy_reason: str | None = None  # where `auto` or `real` chose it
     output_len: int
     repeats: int
     precision: float | None = None
@@ -157,6 +162,10 @@ class Outcome(Model):
     device_step_ms: float | None = None
     acceptance_length: float | None = None
     agrees_with_prefill: bool | None = None
+    hottest_expert_load: float | None = None
+    own_prompts: bool | None = None
+    verdict: Verdict | None = None
+    findings: list[str] = []
 
 
 class CompareProvenance(Provenance):

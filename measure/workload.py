@@ -24,6 +24,7 @@ class Workload:
     may_prefill: bool = False
     recording: Recording | None = None
     traffic: Mix | None = None  # from a file, in place of contexts
+    stitched_bank_mib: int | None = None  # where the recording's passages are stitched
 
     def mixes(self, contexts: Sequence[int | tuple[int, int]]) -> dict[Mix, int]:
         """Each mix to measure, and the longest context that was asked of it."""
@@ -59,6 +60,10 @@ class Workload:
             recorded = recorded_prompts(self.recording, length, count) if self.recording else []
             prompts += recorded
             others += [length] * (count - len(recorded))
+        if self.recording and self.stitched_bank_mib is not None:
+            from kvfill.measure.passages import passage_prompts  # Only this needs torch.
+
+            return prompts + passage_prompts(self.recording, others, seed, self.stitched_bank_mib)
         return prompts + random_prompts(self.info.vocab_size, others, seed)
 
     def _with_room_for_output(self, context: int) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from kvfill.cli import arguments
 from kvfill.cli.prompt_arguments import PROMPTS_HELP, add_format_arguments
 from kvfill.errors import KVFillError
-from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
+from kvfill.measure.config import AUTO, MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
 from kvfill.measure.jobs.bench import run_bench
 
 OUR_KEY_FLAG = "--url-api-key"
@@ -53,7 +53,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--strategy",
         type=arguments.strategy_choice,
         metavar="NAME|JSON",
-        help="what to fill with, or `prefill` for a real prefill (default: random)",
+        help="what to fill with: `real` for stitched passages, `prefill` for a real prefill, or any "
+        "strategy (default: auto, which is `real` where the values change the speed, or `random`)",
     )
     parser.add_argument(
         "--max-tpot-ms",

@@ -29,7 +29,7 @@ def has_dummy_weights(vllm_config: VllmConfig) -> bool:
 
 
 def advice_on_synthetic_kv(vllm_config: VllmConfig) -> str | None:
-    """For a server with a synthetic strategy. With dummy weights, no KV is more real than another."""
+    """For a server with a synthetic strategy. With dummy weights, no KV is real."""
     model = vllm_config.model_config
     why = why_values_matter(model, vllm_config.speculative_config is not None)
     if not why or has_dummy_weights(vllm_config):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from kvfill.core.vllm.realism import why_values_matter
 from kvfill.core.vllm.requirement import require_vllm
 from kvfill.errors import KVFillError
 from kvfill.measure.backends.serve_flags import parse_serve_flags
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from vllm.tokenizers import TokenizerLike
 
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken*", "*.tiktoken")
+ONLY_FOR_SEVERAL_RANKS = ("enable_dbo", "enable_eplb", "enable_elastic_ep", "all2all_backend")
 
 
 class EngineFlags:
@@ -60,6 +62,23 @@ class EngineFlags:
             self.model_config: ModelConfig = self.args.create_model_config()
         except Exception as error:
             raise KVFillError(f"cannot load the model {self.model!r}: {cause_of(error)}") from error
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.args.speculative_config or self.args.spec_method or self.args.spec_model)
+
+    @property
+    def has_dummy_weights(self) -> bool:
+        return bool(self.args.load_format == "dummy")
+
+    def why_values_matter(self, speculates: bool) -> str | None:
+        return why_values_matter(self.model_config, speculates)
+
+    def drop_data_parallel(self) -> None:
+        """Leave one rank, without what only several can use."""
+        for name in vars(self.args):
+            if name.startswith("data_parallel_") or name in ONLY_FOR_SEVERAL_RANKS:
+                setattr(self.args, name, getattr(type(self.args), name))
 
     @cached_property
     def tokenizer(self) -> TokenizerLike:

@@ -37,6 +37,7 @@ Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 Logprobs = dict[int, float]  # of the likeliest tokens, the greedy one first
 TOP_LOGPROBS = 5
+WRITING = {"temperature": 0.9, "top_k": 40}
 # Steps in a row with requests waiting and none running, after which none ever will.
 STALLED_STEPS = 100
 # The connector's warnings to whoever runs a server. A measurement shows no output, shares no
@@ -95,6 +96,21 @@ class InProcessEngine:
                 was_steady = log.is_steady
                 on_steady(was_steady)
         return log.to_run(self.config.parallel_config.world_size)
+
+    def write_on(
+        self, openings: Sequence[list[int]], length: int, seeds: range, on_progress: OnProgress
+    ) -> list[list[int]]:
+        """Each opening, sampled on to `length` tokens. Greedy text would soon repeat itself."""
+        texts = {}
+        for opening, seed in zip(openings, seeds, strict=True):
+            rest = length - len(opening)
+            request = self._add(opening, rest, min_tokens=rest, seed=seed, **WRITING)
+            texts[request.request_id] = list(opening)
+        for step in self._steps():
+            for output in step.outputs:
+                texts[output.request_id] += output.new_token_ids
+            on_progress(Progress("Writing", sum(map(len, texts.values())), len(texts) * length))
+        return list(texts.values())
 
     def top_logprobs(self, prompts: Sequence[list[int]], output_len: int) -> list[list[Logprobs]]:
         """For each prompt and each token that it generates. Any that is not finite is left out."""
@@ -163,16 +179,17 @@ class InProcessEngine:
         prompt: list[int],
         output_len: int,
         allowed_token_ids: list[int] | None = None,
-        logprobs: int | None = None,
+        temperature: float = 0,
+        **sampling: float,
     ) -> Request:
         name = str(next(self._serial))
         params = SamplingParams(
             max_tokens=min(output_len, self.info.max_model_len - len(prompt)),
-            temperature=0,
+            temperature=temperature,
             ignore_eos=True,
             detokenize=False,
             allowed_token_ids=allowed_token_ids,
-            logprobs=logprobs,
+            **sampling,
         )
         request = self._llm.input_processor.process_inputs(
             name,

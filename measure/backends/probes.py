@@ -24,13 +24,21 @@ class Probed(NamedTuple):
     run: Run
     non_finite_logits: int | None
     distinct_experts: float | None
+    hottest_expert_load: float | None
+
+
+class Routing(NamedTuple):
+    """One layer in one step."""
+
+    distinct_experts: int
+    hottest_expert_load: int  # the tokens that the busiest expert gets
 
 
 class Observed(NamedTuple):
     """What one worker's probe saw."""
 
     non_finite_rows: int | None  # None if it saw no logits
-    distinct_experts: list[int]  # in each layer and step
+    routing: list[Routing]
 
 
 def run_probed(engine: InProcessEngine, prompts: Sequence[list[int]], output_len: int) -> Probed:
@@ -40,15 +48,16 @@ def run_probed(engine: InProcessEngine, prompts: Sequence[list[int]], output_len
     )
     workers = engine.on_workers(detach)
     rows = [seen.non_finite_rows for seen in workers if seen.non_finite_rows is not None]
-    experts = [count for seen in workers for count in seen.distinct_experts]
-    return Probed(run, max(rows, default=None), statistics.fmean(experts) if experts else None)
+    routing = [routed for seen in workers for routed in seen.routing]
+    experts, load = map(statistics.fmean, zip(*routing, strict=True)) if routing else (None, None)
+    return Probed(run, max(rows, default=None), experts, load)
 
 
 class Probe:
     def __init__(self, model: torch.nn.Module) -> None:
         self.counting_experts = False
         self._non_finite: list[torch.Tensor] = []
-        self._experts: list[int] = []
+        self._routing: list[Routing] = []
         self._restore: list[Callable[[], None]] = []
         self._wrap(model, "compute_logits", self._see_logits)
         # vLLM's own capture of routed experts does not work with every MoE kernel. This is where
@@ -61,7 +70,7 @@ class Probe:
         for restore in self._restore:
             restore()
         return Observed(
-            sum(map(int, self._non_finite)) if self._non_finite else None, self._experts
+            sum(map(int, self._non_finite)) if self._non_finite else None, self._routing
         )
 
     def _wrap(
@@ -90,7 +99,8 @@ class Probe:
                 key: kwargs.get(key) for key in ("hidden_states", "router_logits", "input_ids")
             }
             _, experts = layer.router.select_experts(**routed)
-            self._experts.append(len(experts.unique()))
+            _, loads = experts.unique(return_counts=True)
+            self._routing.append(Routing(len(loads), int(loads.max())))
 
 
 def attach(worker: WorkerBase) -> None:

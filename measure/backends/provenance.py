@@ -19,6 +19,7 @@ from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
 import kvfill
 from kvfill.measure.backend import EngineInfo
+from kvfill.core.vllm.realism import has_dummy_weights
 from kvfill.measure.backends.engine_args import EngineFlags
 from kvfill.measure.backends.in_process import InProcessEngine
 from kvfill.measure.results import Provenance
@@ -78,6 +79,8 @@ def describe_engine(
         num_speculative_tokens=info.num_speculative_tokens,
         forced_acceptance_length=forced_acceptance_length(config.speculative_config),
         forced_routing=routing or None,
+        has_experts=info.is_moe,
+        dummy_weights=has_dummy_weights(config),
     )
 
 

@@ -19,12 +19,12 @@ from kvfill.measure.backends.engine_args import EngineFlags
 from kvfill.measure.backends.in_process import InProcessEngine
 from kvfill.measure.backends.recording import record_prompts
 from kvfill.measure.choices import RealOptions
+from kvfill.measure.config import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES
 from kvfill.measure.openings import OPENINGS
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.plugins.discovery import PREFILL
 from kvfill.text import counted
 
-PASSAGES, PASSAGE_TOKENS = 32, 256
 # Where a passage can end in one place only, a larger batch gets more of them, up to these.
 MOST_PASSAGES, MOST_BYTES = 256, 4 << 30
 # For a model that has no tokenizer, and so opens each passage with seeded tokens.
@@ -59,7 +59,7 @@ def cached_starter(
 ) -> Path:
     """The folder of this engine's starter recording, which is made if it is missing or damaged."""
     identities, ranks = zip(*engine.on_connectors(OfflineConnector.describe_cache), strict=True)
-    tokens = min(options.passage_tokens or PASSAGE_TOKENS, engine.info.max_model_len)
+    tokens = min(options.passage_tokens or STARTER_PASSAGE_TOKENS, engine.info.max_model_len)
     count = options.passages or _passages_for(largest_batch, ranks, tokens)
     layers = [{name: layer.model_dump() for name, layer in rank.items()} for rank in ranks]
     described = json.dumps([identities[0], layers, count, tokens, OPENINGS], sort_keys=True)
@@ -100,7 +100,7 @@ def is_whole(folder: Path) -> bool:
 def _passages_for(batch: int, ranks: tuple[RankLayers, ...], tokens: int) -> int:
     can_cut = all(layer.can_cut(tokens) for rank in ranks for layer in rank.values())
     size = sum(file_size(layers, tokens) for layers in ranks)
-    count = PASSAGES
+    count = STARTER_PASSAGES
     while not can_cut and count < min(batch, MOST_PASSAGES) and 2 * count * size <= MOST_BYTES:
         count *= 2
     return count

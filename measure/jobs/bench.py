@@ -9,13 +9,11 @@ from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.backends.engine_args import EngineFlags
 from kvfill.measure.config import BenchConfig
-from kvfill.measure.jobs.flags import engine_flags_of
+from kvfill.measure.jobs.flags import engine_flags_of, set_sweep_defaults
 from kvfill.measure.progress import OnProgress
 from kvfill.measure.prompts.files import read_prompt_file
 from kvfill.measure.prompts.records import Entry
 from kvfill.measure.results import BenchResult
-
-FIT_TO_CACHE = -1  # vLLM's value for "the longest that the cache can hold"
 
 
 def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
@@ -29,15 +27,14 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
 
         return run_bench_on_url(config.url, file, config, on_progress)
 
-    from kvfill.measure.choices import check_choice
+    from kvfill.measure.choices import check_choice, waits_for_the_engine
+    from kvfill.measure.jobs.real import settle_for_server, settle_on_engine
+    from kvfill.plugins.discovery import PREFILL
 
     warnings = WarningCollector()
-    chosen = check_choice(config.strategy)
+    at_start = PREFILL if waits_for_the_engine(config.strategy) else config.strategy
     flags = engine_flags_of(config, on_progress)
-    if flags.args.enable_prefix_caching is None:
-        flags.args.enable_prefix_caching = False
-    if flags.args.max_model_len is None:
-        flags.args.max_model_len = FIT_TO_CACHE
+    set_sweep_defaults(flags)
 
     from kvfill.measure.backend import Backend
     from kvfill.measure.backends.in_process import running_engine
@@ -54,24 +51,28 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
         backend: Backend
         is_served = flags.args.data_parallel_size > 1
         if is_served:
+            settled = settle_for_server(config, flags, on_progress)
             backend = server = stack.enter_context(
-                launched_server(flags, config.strategy, config.stall_timeout, warnings, on_progress)
+                launched_server(flags, settled.choice, config.stall_timeout, warnings, on_progress)
             )
             described = server.provenance
         else:
             backend = engine = stack.enter_context(
-                running_engine(flags, config.strategy, warnings, on_progress)
+                running_engine(flags, at_start, warnings, on_progress)
             )
+            settled = settle_on_engine(config, engine, flags, on_progress)
             described = provenance_of(engine, flags)
+        chosen = check_choice(settled.choice)
         provenance = bench_provenance(described, chosen.description, config)
+        provenance = provenance.model_copy(update={"strategy_reason": settled.reason})
         # A server finds by trial how long a real prefill keeps its requests apart.
         may_prefill = chosen.may_prefill and not is_served
         traffic = requests and requests.mix(
             longest_context(backend.info, config.output_len),
             kv_is_real=chosen.may_prefill or chosen.recording is not None,
-            stitches=False,
+            stitches=chosen.stitches,
         )
-        workload = Workload(backend.info, config.output_len, may_prefill, chosen.recording, traffic)
+        workload = Workload(backend.info, config.output_len, may_prefill, chosen.recording, traffic, chosen.stitched_bank_mib)
         return Sweep(backend, workload, config, provenance, on_progress).run()
 
 

@@ -4,6 +4,8 @@ from kvfill.measure.backends.engine_args import EngineFlags
 from kvfill.measure.config import BenchConfig, EngineConfig
 from kvfill.measure.progress import OnProgress, Progress
 
+FIT_TO_CACHE = -1  # vLLM's value for "the longest that the cache can hold"
+
 
 def engine_flags_of(config: EngineConfig, on_progress: OnProgress) -> EngineFlags:
     model = str(config.model) if config.model else None
@@ -12,3 +14,10 @@ def engine_flags_of(config: EngineConfig, on_progress: OnProgress) -> EngineFlag
         names = ", ".join(flags.left_out)
         on_progress(Progress(f"Left out, as only a server's front end has a use for them: {names}"))
     return flags
+
+
+def set_sweep_defaults(flags: EngineFlags) -> None:
+    if flags.args.enable_prefix_caching is None:
+        flags.args.enable_prefix_caching = False
+    if flags.args.max_model_len is None:
+        flags.args.max_model_len = FIT_TO_CACHE

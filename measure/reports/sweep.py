@@ -9,7 +9,9 @@ from kvfill.text import counted
 
 def sweep_report(result: BenchResult) -> Report:
     means = {point.mix: point.context for point in result.points if point.mix}
+    reason = result.provenance.strategy_reason
     notes = [
+        *[f"The strategy is {reason}."] * bool(reason),
         *(f"The mix {mix} has a mean context of {mean}." for mix, mean in means.items()),
         *map(_skipped_note, result.skipped),
         *answers(result),
