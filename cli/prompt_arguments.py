@@ -29,21 +29,23 @@ def add_format_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def add_prompt_arguments(parser: ArgumentParser, count: int | None) -> None:
+def add_prompt_arguments(parser: ArgumentParser, count: str, context: int) -> None:
     parser.add_argument(
         "--prompts",
         type=Path,
-        required=True,
         metavar="FILE",
-        help=PROMPTS_HELP,
+        help=f"{PROMPTS_HELP} (default: passages that the model writes)",
     )
     parser.add_argument(
-        "--context", type=at_least(2), metavar="TOKENS", help="cut prompts to this length"
+        "--context",
+        type=at_least(2),
+        metavar="TOKENS",
+        help=f"cut prompts to this length; without --prompts, their length (default: {context})",
     )
     parser.add_argument(
         "--count",
         type=at_least(1),
         metavar="N",
-        help=f"use the first N prompts (default: {f'up to {count}' if count else 'all'})",
+        help=f"use the first N prompts (default: {count})",
     )
     add_format_arguments(parser)

@@ -21,8 +21,8 @@ from kvfill.strategies.replay import Replay
 class RealOptions(StrategyOptions):
     """The size of the starter recording that `real` stitches."""
 
-    passages: int | None = Field(None, ge=1, le=MAX_PROMPTS)
-    passage_tokens: int | None = Field(None, ge=2)
+    passages: int | None = Field(default=None, ge=1, le=MAX_PROMPTS)
+    passage_tokens: int | None = Field(default=None, ge=2)
 
 
 class Chosen(NamedTuple):
@@ -81,13 +81,13 @@ def replay_of(folder: str | Path) -> StrategyChoice:
 
 
 def choices_to_compare(
-    config: CompareConfig, values_matter: bool, say: Callable[[str], object]
+    config: CompareConfig, say: Callable[[str], object]
 ) -> dict[str, StrategyChoice | None]:
     """By the name of their run. None stands for a replay whose recording is still to be made."""
     for problem in [] if config.strategies else discover().problems:
         say(f"Left out: {problem}")
     choices: dict[str, StrategyChoice | None] = {}
-    for choice in config.strategies or dict.fromkeys([*discover().usable, *[REAL] * values_matter]):
+    for choice in config.strategies or discover().usable:
         checked: StrategyChoice | None = choice
         if real_options(choice):
             choices[f"{REAL} #{len(choices) + 1}" if REAL in choices else REAL] = choice

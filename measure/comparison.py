@@ -21,16 +21,16 @@ from kvfill.measure.workload import Workload
 from kvfill.plugins.discovery import PREFILL
 
 
-def require_room(backend: Backend, prompts: Sequence[list[int]], output_len: int) -> None:
+def require_room(backend: Backend, lengths: Sequence[int], output_len: int) -> None:
     workload = Workload(backend.info, output_len, may_prefill=True)
 
     def limit_at(count: int) -> str | None:
-        return backend.exceeded_limit(workload.shape(Counter(map(len, prompts[:count]))))
+        return backend.exceeded_limit(workload.shape(Counter(lengths[:count])))
 
-    if limit := limit_at(len(prompts)):
-        largest = largest_passing(lambda count: not limit_at(count), len(prompts))
+    if limit := limit_at(len(lengths)):
+        largest = largest_passing(lambda count: not limit_at(count), len(lengths))
         advice = f"--count {largest} would fit" if largest else "--context cuts prompts"
-        raise KVFillError(f"{len(prompts)} prompts decoding together exceed {limit}; {advice}")
+        raise KVFillError(f"{len(lengths)} prompts decoding together exceed {limit}; {advice}")
 
 
 class Comparison:

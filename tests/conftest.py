@@ -1,4 +1,6 @@
 import logging
+import os
+import tempfile
 
 import pytest
 import torch
@@ -22,6 +24,10 @@ MARKERS = [
 
 
 def pytest_configure(config):
+    # No test may find, or leave, a starter recording in the user's own cache folder.
+    starters = tempfile.TemporaryDirectory(prefix="kvfill-starters-")
+    config.add_cleanup(starters.cleanup)
+    os.environ["KVFILL_CACHE"] = starters.name
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
 

@@ -53,8 +53,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--strategy",
         type=arguments.strategy_choice,
         metavar="NAME|JSON",
-        help="what to fill with: `real` for stitched passages, `prefill` for a real prefill, or any "
-        "strategy (default: auto, which is `real` where the values change the speed, or `random`)",
+        help="what to fill with: `real` for stitched passages, `prefill` for a real prefill, or "
+        "any strategy (default: auto, which is `real` where the values matter, or else `random`)",
     )
     parser.add_argument(
         "--max-tpot-ms",

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from kvfill.cli import arguments
 from kvfill.cli.prompt_arguments import add_prompt_arguments
-from kvfill.measure.config import DEFAULT_COMPARE_COUNT, CompareConfig
+from kvfill.measure.config import DEFAULT_COMPARE_CONTEXT, DEFAULT_COMPARE_COUNT, CompareConfig
 from kvfill.measure.jobs.compare import run_compare
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_engine_arguments(parser)
-    add_prompt_arguments(parser, DEFAULT_COMPARE_COUNT)
+    add_prompt_arguments(parser, f"up to {DEFAULT_COMPARE_COUNT}", DEFAULT_COMPARE_CONTEXT)
     parser.add_argument(
         "--recording", type=Path, metavar="DIR", help="for replay (default: record one first)"
     )
@@ -21,7 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=arguments.strategy_choice,
         action="append",
         metavar="NAME|JSON",
-        help="compare only this one; repeat it for more (default: every installed one)",
+        help="compare only this one, or `real`; repeat it for more (default: every installed one, "
+        "and `real` where the values matter)",
     )
     parser.add_argument(
         "--tolerance",

@@ -6,14 +6,14 @@ from pathlib import Path
 from kvfill.cli import arguments
 from kvfill.cli.prompt_arguments import add_prompt_arguments
 from kvfill.errors import KVFillError
-from kvfill.measure.config import RecordConfig
+from kvfill.measure.config import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES, RecordConfig
 from kvfill.measure.jobs.record import run_record
 from kvfill.text import counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_engine_arguments(parser)
-    add_prompt_arguments(parser, count=None)
+    add_prompt_arguments(parser, f"all, or {STARTER_PASSAGES} passages", STARTER_PASSAGE_TOKENS)
     parser.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="a new folder, or one to add to"
     )

@@ -124,7 +124,8 @@ class Stitcher:
         last = np.maximum(lengths // size - 1, kept // size)  # A partial slot may be unwritten.
         first = np.minimum(-(-np.maximum(kept, self._stitching.sinks[passages]) // size), last)
         slots = np.minimum((positions + size // 2) // size, last)
-        return first + (slots - first) % (last - first + 1)  # A long window repeats the passage.
+        # A window that is longer than the passage repeats it.
+        return np.where(slots < first, first + (slots - first) % (last - first + 1), slots)
 
     def _gather(self, streamed: Ints, passages: Ints, slots: Ints) -> tuple[torch.Tensor, Ints]:
         """The pages with these slots of the stream and of passages, and where each slot lies."""

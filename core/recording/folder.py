@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import tempfile
+from array import array
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -102,6 +103,13 @@ class RecordingFolder:
 
     def __contains__(self, prompt_id: str) -> bool:
         return prompt_id in self._prompts
+
+    def prompts(self) -> list[list[int]]:
+        """Those that were here before."""
+        if self._existing is None:
+            return []
+        recorded = self._existing.manifest.prompts
+        return [array("i", self._existing.tokens(prompt)).tolist() for prompt in recorded]
 
     def damage(self, prompt_id: str) -> str | None:
         """What is wrong with a prompt that was here before, if anything."""

@@ -106,7 +106,7 @@ class Stitching:
         units, within = np.divmod(tokens, self.unit)
         after_own = (units + stitches.salt) % others[stitches.passage]
         in_ring = 1 + (own_stop[stitches.passage] - 1 + after_own) % ring
-        return np.where(units > 0, in_ring, 0) * self.unit + within
+        return np.where(units > 0, in_ring * self.unit + within, within)
 
     def stream_origins(self) -> tuple[Ints, Ints]:
         """The passage of each of the stream's tokens, and its position there."""

@@ -37,7 +37,7 @@ Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 Logprobs = dict[int, float]  # of the likeliest tokens, the greedy one first
 TOP_LOGPROBS = 5
-WRITING = {"temperature": 0.9, "top_k": 40}
+WRITING_TEMPERATURE, WRITING_TOP_K = 0.9, 40
 # Steps in a row with requests waiting and none running, after which none ever will.
 STALLED_STEPS = 100
 # The connector's warnings to whoever runs a server. A measurement shows no output, shares no
@@ -104,7 +104,15 @@ class InProcessEngine:
         texts = {}
         for opening, seed in zip(openings, seeds, strict=True):
             rest = length - len(opening)
-            request = self._add(opening, rest, min_tokens=rest, seed=seed, **WRITING)
+            request = self._add(
+                opening,
+                rest,
+                None,
+                WRITING_TEMPERATURE,
+                top_k=WRITING_TOP_K,
+                min_tokens=rest,
+                seed=seed,
+            )
             texts[request.request_id] = list(opening)
         for step in self._steps():
             for output in step.outputs:
@@ -180,7 +188,7 @@ class InProcessEngine:
         output_len: int,
         allowed_token_ids: list[int] | None = None,
         temperature: float = 0,
-        **sampling: float,
+        **sampling: int,
     ) -> Request:
         name = str(next(self._serial))
         params = SamplingParams(

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -80,7 +81,7 @@ def cached_starter(
 
 
 def starters_folder() -> Path:
-    folder = user_cache_path("kvfill") / "starters"
+    folder = Path(os.environ.get("KVFILL_CACHE") or user_cache_path("kvfill")) / "starters"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

@@ -1,8 +1,11 @@
-"""The engine flags of a job."""
+"""What a job reads before its engine starts."""
+
+from pathlib import Path
 
 from kvfill.measure.backends.engine_args import EngineFlags
-from kvfill.measure.config import BenchConfig, EngineConfig
+from kvfill.measure.config import BenchConfig, EngineConfig, PromptsConfig
 from kvfill.measure.progress import OnProgress, Progress
+from kvfill.measure.prompts.files import PromptFile, read_prompt_file
 
 FIT_TO_CACHE = -1  # vLLM's value for "the longest that the cache can hold"
 
@@ -14,6 +17,14 @@ def engine_flags_of(config: EngineConfig, on_progress: OnProgress) -> EngineFlag
         names = ", ".join(flags.left_out)
         on_progress(Progress(f"Left out, as only a server's front end has a use for them: {names}"))
     return flags
+
+
+def prompt_file_of(config: PromptsConfig, count: int | None) -> PromptFile | None:
+    if config.prompts is None:
+        return None
+    file = read_prompt_file(Path(config.prompts), config, count)
+    file.require_text()
+    return file
 
 
 def set_sweep_defaults(flags: EngineFlags) -> None:

@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
+from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.config import (
+    STARTER_PASSAGE_TOKENS,
+    STARTER_PASSAGES,
     RecordConfig,
 )
-from kvfill.measure.jobs.flags import engine_flags_of
+from kvfill.measure.jobs.flags import FIT_TO_CACHE, engine_flags_of, prompt_file_of
 from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.prompts.files import read_prompt_file
 from kvfill.measure.prompts.tokenize import require_count, tokenize
 from kvfill.measure.results import (
     RecordResult,
@@ -16,21 +18,36 @@ from kvfill.measure.results import (
 
 
 def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
-    file = read_prompt_file(Path(config.prompts), config, config.count)
-    file.require_text()
+    file = prompt_file_of(config, config.count)
+
+    from kvfill.core.recording.manifest import MAX_PROMPTS
+
     warnings = WarningCollector()
     flags = engine_flags_of(config, on_progress)
     flags.args.enable_prefix_caching = False  # A cached block would never be computed.
-    prompts = tokenize(
-        file, flags, config.context, config.count, 0, lambda notice: on_progress(Progress(notice))
-    )
-    require_count(prompts, config.count, file)
+    if file:
+        prompts = tokenize(
+            file,
+            flags,
+            config.context,
+            config.count,
+            0,
+            lambda notice: on_progress(Progress(notice)),
+        )
+        require_count(prompts, config.count, file)
+    elif (config.count or 0) > MAX_PROMPTS:
+        raise KVFillError(f"a recording holds at most {MAX_PROMPTS} prompts")
+    elif (config.context or 0) > (longest := flags.model_config.max_model_len):
+        raise KVFillError(f"--context is over the model's length of {longest}")
+    elif flags.args.max_model_len is None:
+        flags.args.max_model_len = FIT_TO_CACHE
 
     from kvfill.core.recording.folder import RecordingFolder
     from kvfill.measure import caveats
     from kvfill.measure.backends.exactness import ExactnessCheck, sample_of
     from kvfill.measure.backends.in_process import running_engine
     from kvfill.measure.backends.recording import record_prompts
+    from kvfill.measure.backends.starter import write_passages
     from kvfill.plugins.discovery import PREFILL
     from kvfill.strategies.replay import Replay
 
@@ -38,6 +55,12 @@ def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
         RecordingFolder(Path(config.out).expanduser()) as folder,
         running_engine(flags, PREFILL, warnings, on_progress) as engine,
     ):
+        if not file:
+            # Those that are there count, so a run that was cut short can be finished.
+            prompts = folder.prompts()
+            numbers = range(len(prompts), config.count or STARTER_PASSAGES)
+            tokens = config.context or STARTER_PASSAGE_TOKENS
+            prompts += write_passages(engine, flags, numbers, tokens, on_progress)
         recorded = record_prompts(engine, folder, prompts, on_progress)
         folder.flush()
         on_progress(Progress("Checking a replay against a real prefill"))

@@ -2,10 +2,12 @@
 
 import pytest
 
+from kvfill import plugins
 from kvfill.core.recording.reader import Recording
 from tests.support.engines import assert_replay_equals_prefill, flags_for
 from tests.support.installed import INTERPRETED
 from tests.support.processes import in_process
+from tests.support.reference import assert_values_are_transformers
 from tests.support.tokens import prompt_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest_only]
@@ -54,3 +56,5 @@ def test_replay_is_exact_with_split_blocks(kv_cache_dtype, tiny, tmp_path):
     )
     layers = Recording(tmp_path / "recording").manifest.ranks[0].values()
     assert {layer.kernel_block_size for layer in layers} == {16}
+    if kv_cache_dtype == "auto":
+        assert_values_are_transformers(plugins.Recording(tmp_path / "recording"), tiny("llama"))

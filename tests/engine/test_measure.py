@@ -32,7 +32,7 @@ from kvfill import measure
 folder = measure.RecordConfig(
     model=config.model, engine_flags=config.engine_flags, prompts="p.jsonl", out="recording"
 )
-assert measure.record(folder) == measure.RecordResult(recorded=1, total=1)
+assert measure.record(folder) == measure.RecordResult(recorded=1, total=1, agrees_with_prefill=True)
 assert state() == before
 """
 

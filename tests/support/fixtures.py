@@ -31,11 +31,12 @@ def tiny(tmp_path_factory):
     """Builds a checkpoint. Dummy weights are so small that a wrong cache would not show."""
 
     @functools.cache
-    def build(name, seed=0):
+    def build(name, seed=0, changes="{}"):
         from transformers import AutoConfig, AutoModelForCausalLM
 
         folder = tmp_path_factory.mktemp(name)
-        config = AutoConfig.for_model(**json.loads((CONFIGS / f"{name}.json").read_text()))
+        fields = json.loads((CONFIGS / f"{name}.json").read_text()) | json.loads(changes)
+        config = AutoConfig.for_model(**fields)
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
             AutoModelForCausalLM.from_config(config).save_pretrained(folder)

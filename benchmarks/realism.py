@@ -1,0 +1,83 @@
+"""How well the output after each fill follows from the text that its context ends with.
+
+The score is the output's mean log-probability, by transformers, given only that last passage.
+"""
+
+import argparse
+import statistics
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.measuring import print_headings, print_row
+from benchmarks.real_text import texts
+from kvfill.core.recording.endings import EndingIndex
+from kvfill.core.recording.page_file import token_bytes
+from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.stitching import Stitching
+from kvfill.log import WarningCollector
+from kvfill.measure.backends.engine_args import EngineFlags
+from kvfill.measure.backends.in_process import running_engine
+from kvfill.measure.backends.starter import cached_starter
+from kvfill.measure.choices import RealOptions, replay_of, stitching_of
+from kvfill.measure.passages import DEFAULT_BANK_MIB, passage_prompts
+from kvfill.measure.progress import ignore
+from kvfill.plugins import Recording as Passages
+
+FLAGS = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "2G"]
+
+
+def score(model, passage, output):
+    with torch.inference_mode():
+        logits = model(torch.tensor([passage + output])).logits[0, len(passage) - 1 : -1]
+    return float(logits.log_softmax(-1)[range(len(output)), output].mean())
+
+
+def last_passages(folder, prompts):
+    """Each from its first token, and with the prompt's last one."""
+    recording, passages = Recording(folder), Passages(folder).prompts
+    tokens = [(recording.tokens(prompt), True) for prompt in recording.manifest.prompts]
+    index = EndingIndex(Stitching(recording.manifest, DEFAULT_BANK_MIB), tokens)
+    endings = (index.longest_ending(token_bytes(prompt)) for prompt in prompts)
+    return [passages[passage][: end + 1] for passage, end in endings]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--context", type=int, default=4096)
+    parser.add_argument("--count", type=int, default=8)
+    parser.add_argument("--output-len", type=int, default=16)
+    args = parser.parse_args()
+
+    flags = EngineFlags(args.model, [*FLAGS, "--no-enable-prefix-caching"])
+    real_text = [flags.tokenizer.encode(text)[: args.context] for text in texts()[: args.count]]
+    with running_engine(flags, "prefill", WarningCollector(), ignore) as engine:
+        folder = cached_starter(engine, flags, RealOptions(), args.count, ignore)
+        stitched = passage_prompts(Recording(folder), [args.context] * args.count, [0])
+        endings = last_passages(folder, stitched)
+        tiling = replay_of(folder) | {"max_computed_tokens": 0}
+        runs = {
+            "real prefill of real text": ("prefill", real_text, [p[-256:] for p in real_text]),
+            "real prefill of the stitched prompts": ("prefill", stitched, endings),
+            "real prefill of the last passages alone": ("prefill", endings, endings),
+            "real": (stitching_of(folder), stitched, endings),
+            "tile": (tiling, stitched, endings),
+            "random": ("random", stitched, endings),
+        }
+        outputs = {}
+        for name, (choice, prompts, _) in runs.items():
+            engine.set_strategy(choice)
+            engine.wipe_cache()
+            outputs[name] = engine.run(prompts, args.output_len).token_ids
+
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    print_headings("KV", "mean log-probability", "the first output")
+    for name, (_, _, passages) in runs.items():
+        scores = [score(model, *pair) for pair in zip(passages, outputs[name], strict=True)]
+        example = flags.tokenizer.decode(outputs[name][0])
+        print_row(name, f"{statistics.fmean(scores):.2f}", repr(example))
+
+
+if __name__ == "__main__":
+    main()
