@@ -36,8 +36,36 @@ class Driver:
             run.counts["accepted"] = sum(step.accepted for step in run.drafts)
         return run
 
+    def blocks_after(self, strategy, prompt, columns):
+        """These of the prompt's blocks in each layer, from the engine's own tables and tensors."""
+        scheduler, found = self._engine.scheduler, {}
+
+        def read(steady):
+            for request in scheduler.running * steady:
+                tables = scheduler.kv_cache_manager.get_block_ids(request.request_id)
+                for group, table in zip(
+                    scheduler.kv_cache_config.kv_cache_groups, tables, strict=True
+                ):
+                    blocks = [table[column] for column in columns]
+                    found.update(self.on_workers(_read_blocks, group.layer_names, blocks)[0])
+
+        self._engine.set_strategy(strategy)
+        self._engine.wipe_cache()
+        self._engine.run([prompt], 6, on_steady=read)
+        return found
+
     def on_workers(self, function, *args):
         return self._engine.on_workers(function, *args)
+
+
+def _read_blocks(worker, names, blocks):
+    layers = worker.vllm_config.compilation_config.static_forward_context
+    caches = {name: layers[name].kv_cache for name in names}
+    count = worker.vllm_config.cache_config.num_gpu_blocks
+    return {
+        name: cache.unflatten(0, (count, -1))[blocks].float().cpu()
+        for name, cache in caches.items()
+    }
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Recordings of a one-layer "model", whose KV depends only on a token and its position."""
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -58,12 +59,12 @@ class Toy(NamedTuple):
         values = torch.cat([values, values.new_zeros(slots - len(values), *page.shape[1:])])
         return page.pages_of(page.codec.encode(values.transpose(0, 1)))
 
-    def rule(self, name):
+    def rule(self, layers):
         return RotaryLayers(
             frequencies=frequencies_of(self.rope.cos_sin_cache),
             pairing="halves" if self.neox else "neighbours",
             first_channel=self.rotary.start,
-            layers=[name],
+            layers=layers,
         )
 
 
@@ -78,7 +79,8 @@ class Stitched:
         with RecordingFolder(folder) as recording:
             recording.begin({"model": "toy"}, identity(recorder.config), [layers])
             if with_rules:
-                recording.set_rotary_rules([toy.rule(name) for name, toy in self.toys.items()])
+                alike = itertools.groupby(self.toys, self.toys.get)
+                recording.set_rotary_rules([toy.rule(list(names)) for toy, names in alike])
             for passage in passages:
                 file = PageFileWriter(recording.staging, 0, layers, passage)
                 for name, layer in layers.items():

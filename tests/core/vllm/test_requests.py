@@ -1,5 +1,8 @@
 """What the scheduler half decides, counts and reports."""
 
+import json
+import shlex
+
 import pytest
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -9,7 +12,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from benchmarks.measuring import calls_in
 from kvfill.plugins import inputs
 from tests.support import groups as kv
-from tests.support.rig import Rig, make_config
+from tests.support.rig import Rig, make_config, model_config
 from tests.support.tokens import prompt_of
 
 
@@ -282,3 +285,38 @@ def test_a_bad_config_stops_the_start_as_early_as_vllm_allows():
     start = make_config if hasattr(KVConnectorBase_V1, "kv_cache_access") else Rig
     with pytest.raises(ValueError, match="unknown key 'fill_maen'"):
         start(extra={"fill_maen": 1})
+
+
+@pytest.mark.parametrize(
+    ("changes", "load_format", "cause"),
+    [
+        ({"num_experts": 8}, "auto", "the routing to experts"),
+        ({"index_topk": 2048}, "auto", "the tokens that sparse attention reads"),
+        ({"num_experts": 8}, "dummy", None),
+        ({}, "auto", None),
+    ],
+)
+def test_a_synthetic_fill_names_the_way_to_real_kv_where_values_matter(
+    changes, load_format, cause, log, monkeypatch
+):
+    model = model_config()
+    monkeypatch.setattr(type(model), "is_moe", "num_experts" in changes)
+    monkeypatch.setattr(
+        model.hf_text_config, "index_topk", changes.get("index_topk"), raising=False
+    )
+    rig = Rig(with_worker=False)
+    rig.config.load_config.load_format = load_format
+    log.clear()
+    rig.scheduler.connector.advise_on_strategy()
+    assert len(log) == bool(cause)
+    if cause:
+        first, record, serve = log[0].splitlines()
+        assert cause in first
+        assert shlex.split(record)[:2] + shlex.split(record)[3:] == [
+            "kvfill",
+            "record",
+            "--out",
+            "starter",
+        ]
+        strategy = json.loads(shlex.split(serve)[-1])["kv_connector_extra_config"]["strategy"]
+        assert strategy == {"name": "replay", "path": "starter", "on_miss": "stitch"}
