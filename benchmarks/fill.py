@@ -13,7 +13,9 @@ from benchmarks.measuring import calls_in, median_seconds, print_headings, print
 from benchmarks.workloads import SHAPES, Workload
 from kvfill.core.writer.writer import HOST, proven_kernel
 
-STRATEGIES = ["constant", "random", "replay", "none"]
+STRATEGIES = ["constant", "random", "replay", "stitch", "none"]
+# Stitching costs much the same for a request of any length, so it is run with --tokens.
+DEFAULT_STRATEGIES = [name for name in STRATEGIES if name != "stitch"]
 PEER_STRATEGIES = ["constant", "random"]
 
 
@@ -35,11 +37,16 @@ def measure(workload, strategy, fillers, peer, repeats, scratch):
         if fillers:
             fillers.record(workload, scratch)
             choice = {"name": "replay", "path": str(scratch)}
+    if strategy == "stitch":
+        steps["limit"] = partial(contiguous.copy_, torch.ones_like(contiguous))
+        fillers.record_passages(workload, scratch)
+        choice = {"name": "replay", "path": str(scratch), "on_miss": "stitch"}
 
     def start_and_step():
         step, writer = (fillers or writer_only).start(workload, choice)
+        at_start = writer.launches
         step()
-        return step, writer.launches
+        return step, writer.launches - at_start
 
     (steps["ours"], launches), memory = with_peak_mib(start_and_step, device)
     if peer and strategy in PEER_STRATEGIES:
@@ -59,17 +66,20 @@ def measure(workload, strategy, fillers, peer, repeats, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=STRATEGIES)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:-1])
+    parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=DEFAULT_STRATEGIES)
     parser.add_argument("--requests", nargs="+", type=int, default=[1, 64, 256])
     parser.add_argument("--layout", choices=["LBHNC", "LBNHC"], default="LBHNC")
     parser.add_argument("--mib", type=int, default=512, help="written in one step")
+    parser.add_argument("--tokens", type=int, help="in each request, in place of --mib")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
 
     fillers = optional("fillers", "the writer is timed alone, without the strategies' own work")
     peer = optional("peer", "the built-in connector is left out")
+    if "stitch" in args.strategies and not fillers:
+        parser.error("stitch needs kvfill's own dependencies")
     torch.set_num_threads(args.threads)
     device = torch.empty(0, device=args.device).device
     kernels = {each.type: proven_kernel(each).__module__.split(".")[-1] for each in (HOST, device)}
@@ -80,7 +90,8 @@ def main():
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{name}, {args.threads} threads, torch {torch.__version__}, {args.layout}, {kernels}")
     print(
-        "The limit is a contiguous fill_ of as many bytes; for replay, a copy_ from host memory.\n"
+        "The limit is a contiguous fill_ of as many bytes; for replay, a copy_ from host memory; "
+        "for stitch, a copy_ on the device.\n"
     )
     print_headings(
         *("pages", "requests", "strategy", "ms", "GB/s", "of limit"),
@@ -89,7 +100,8 @@ def main():
     )
     for shape in args.shapes:
         for requests in args.requests:
-            workload = Workload(SHAPES[shape], requests, args.mib, args.layout, device)
+            mib = SHAPES[shape].mib_for(requests * args.tokens) if args.tokens else args.mib
+            workload = Workload(SHAPES[shape], requests, mib, args.layout, device)
             for strategy in args.strategies:
                 with tempfile.TemporaryDirectory() as scratch:
                     row = measure(workload, strategy, fillers, peer, args.repeats, Path(scratch))

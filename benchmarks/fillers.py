@@ -12,6 +12,8 @@ from kvfill.core.fill.plan import PlanBuilder
 from kvfill.core.recording.folder import RecordingFolder
 from kvfill.core.recording.manifest import StoredLayer
 from kvfill.core.recording.page_file import PageFileWriter, prompt_id, token_bytes
+from kvfill.core.recording.rotary import RotaryLayers
+from kvfill.measure.config import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES
 from kvfill.plugins import Cache, Request
 
 
@@ -46,18 +48,33 @@ def prompts_of(workload):
     return [[request] * length for request in range(workload.requests)]
 
 
-def record(workload, folder):
-    """A recording of the workload's prompts, with random bytes for pages."""
+def record_passages(workload, folder):
+    """As large as a starter recording. MLA's keys end in 64 rotary channels."""
+    passages = [[1000 + number] * STARTER_PASSAGE_TOKENS for number in range(STARTER_PASSAGES)]
+    shape = workload.shape
+    channels = shape.key_channels if shape.value_channels else 64
+    rule = RotaryLayers(
+        frequencies=[1e4 ** (-pair / channels) for pair in range(0, channels, 2)],
+        pairing="halves" if shape.value_channels else "neighbours",
+        first_channel=shape.key_channels - channels,
+        layers=[layer.name for layer in describe(workload)[0].layers],
+    )
+    record(workload, folder, passages, [rule])
+
+
+def record(workload, folder, prompts=None, rules=()):
+    """A recording of the workload's prompts, with random numbers for pages."""
     layers = {
         layer.name: StoredLayer(**layer.page_format.model_dump())
         for group in describe(workload)
         for layer in group.layers
     }
-    prompts = prompts_of(workload)
+    prompts = prompts or prompts_of(workload)
     most = max(layer.bytes_for(len(prompts[0])) for layer in layers.values())
-    noise = torch.randint(256, (most,), dtype=torch.uint8)
+    noise = torch.randn(most // 2, dtype=torch.bfloat16).view(torch.uint8)
     with RecordingFolder(folder) as recording:
         recording.begin({}, {}, [layers])
+        recording.set_rotary_rules(list(rules))
         for prompt in prompts:
             file = PageFileWriter(recording.staging, 0, layers, prompt)
             for name, layer in layers.items():

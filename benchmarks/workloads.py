@@ -24,6 +24,11 @@ class Shape:
     def page_bytes(self):
         return self.block_size * self.heads * self.channels * 2
 
+    def mib_for(self, tokens):
+        return (
+            self.layers * self.page_bytes * (tokens // self.block_size + bool(self.states)) / 2**20
+        )
+
 
 SHAPES = {
     "llama-3-8b": Shape(32, 16, 8, 128, 128),
@@ -32,6 +37,8 @@ SHAPES = {
     "mamba-hybrid": Shape(
         4, 64, 8, 128, 128, (((3, 1024), torch.bfloat16), ((15, 64, 64), torch.float32))
     ),
+    # So small that 256 long contexts fit in a small machine's memory.
+    "one-head": Shape(1, 64, 1, 64, 64),
 }
 
 

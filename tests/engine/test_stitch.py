@@ -17,9 +17,8 @@ from tests.support.tokens import prompt_of
 
 pytestmark = pytest.mark.engine
 
-BLOCK = 32
-# Its last token, which the engine decodes, is not in the two blocks before it.
-CONTEXT = (8 if INTERPRETED else 60) * BLOCK + 1
+# Whole blocks, and the token that the engine decodes.
+CONTEXT = (256 if INTERPRETED else 1920) + 1
 SMALL_STARTER = {"passages": 3, "passage_tokens": 40}
 
 
@@ -42,7 +41,7 @@ VARIANTS = {
         [],
         [4],
     ),
-    "long rope": ("longrope", {}, [], [4]),
+    "long rope": ("longrope", {}, ["--max-model-len", "4096"], [4]),
     "partial": ("longrope", {"rope_scaling": None, "partial_rotary_factor": 0.5}, [], [4]),
     "neighbours": ("llama", GPT_J, [], [4]),
     "own base": ("sliding-window", {"sliding_window": 128}, [], [3, 1]),
@@ -62,7 +61,8 @@ def stitched_and_real(model, flags, path):
             ("monotone", [77] * 101, [77] * (CONTEXT - 101)),
         ):
             engine.record([passage], path / name)
-            prompt, columns = before + passage, range(CONTEXT // BLOCK)[-2:]
+            prompt, block = before + passage, engine.config.cache_config.block_size
+            columns = range((CONTEXT - 65) // block, (CONTEXT - 1) // block)
             choices = stitching_of(path / name), "prefill"
             found.append([engine.blocks_after(choice, prompt, columns) for choice in choices])
         return found
