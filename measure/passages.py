@@ -73,4 +73,5 @@ def _stream_tokens(stitching: Stitching, tokens_of: Callable[[int], Ints]) -> In
     # The stream has only the recording's first passages.
     texts = [tokens_of(passage) for passage in range(passages.max() + 1)]
     starts = np.cumsum([0, *map(len, texts)])
-    return np.take(np.concatenate(texts), starts[passages] + positions)
+    tokens: Ints = np.concatenate(texts)[starts[passages] + positions]
+    return tokens

@@ -7,7 +7,7 @@ from pathlib import Path
 from kvfill.cli import arguments
 from kvfill.cli.prompt_arguments import PROMPTS_HELP, add_format_arguments
 from kvfill.errors import KVFillError
-from kvfill.measure.config import AUTO, MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
+from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
 from kvfill.measure.jobs.bench import run_bench
 
 OUR_KEY_FLAG = "--url-api-key"

@@ -18,8 +18,8 @@ from vllm import envs
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
 import kvfill
-from kvfill.measure.backend import EngineInfo
 from kvfill.core.vllm.realism import has_dummy_weights
+from kvfill.measure.backend import EngineInfo
 from kvfill.measure.backends.engine_args import EngineFlags
 from kvfill.measure.backends.in_process import InProcessEngine
 from kvfill.measure.results import Provenance

@@ -72,7 +72,14 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
             kv_is_real=chosen.may_prefill or chosen.recording is not None,
             stitches=chosen.stitches,
         )
-        workload = Workload(backend.info, config.output_len, may_prefill, chosen.recording, traffic, chosen.stitched_bank_mib)
+        workload = Workload(
+            backend.info,
+            config.output_len,
+            may_prefill,
+            chosen.recording,
+            traffic,
+            chosen.stitched_bank_mib,
+        )
         return Sweep(backend, workload, config, provenance, on_progress).run()
 
 
