@@ -1,5 +1,6 @@
 """`kvfill bench --url` against faults that vLLM does not commit on demand."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -14,6 +15,7 @@ from pydantic import ValidationError
 from kvfill import measure
 from kvfill.cli.main import main
 from kvfill.measure.backends.server.client import base_url
+from kvfill.measure.signals import Terminated, raising_on_termination
 from tests.support.scripted_server import in_a_thread
 
 KEY = "sk-s3cret"
@@ -147,10 +149,19 @@ def test_a_fault_is_named_and_the_finished_points_are_kept(fault, message, serve
 
 def test_sigterm_among_the_streams_keeps_them_too(server, tmp_path):
     words = ["--url", server.url, "--context", "100,200", "--json", tmp_path / "r.json"]
-    client = subprocess.Popen([sys.executable, "-m", "kvfill", "bench", *words, "--batch", "50"])
+    client = subprocess.Popen([sys.executable, "-m", "kvfill", "bench", *words])
     server.on_token = at_context_200(lambda stream: client.send_signal(signal.SIGTERM))
-    assert client.wait() in (143, -signal.SIGTERM)
+    assert client.wait() == 143
     assert [point.context for point in measure.load(tmp_path / "r.json").points] == [100]
+
+
+def test_sigterm_is_not_lost_in_one_of_asyncios_callbacks():
+    async def be_terminated():
+        asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGTERM)
+        await asyncio.sleep(0.1)
+
+    with pytest.raises(Terminated), raising_on_termination():
+        asyncio.run(be_terminated())
 
 
 @pytest.mark.parametrize(
