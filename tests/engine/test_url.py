@@ -118,7 +118,7 @@ class TestNoConnector:
             yield server
 
     def test_it_is_refused_with_the_line_to_add(self, server):
-        with pytest.raises(KVFillError, match="--kv-transfer-config '.*KVFillConnector.*'$"):
+        with pytest.raises(KVFillError, match=r"--kv-transfer-config '.*KVFillConnector.*'$"):
             bench(server)
 
     def test_a_real_prefill_with_drafts_in_large_chunks_is_counted_in_steps(self, server):

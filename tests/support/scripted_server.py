@@ -42,7 +42,6 @@ class ScriptedServer:
     tokens_per_chunk: int = 1
     chunks_per_write: int = 1  # as a proxy that buffers
     admits_per_step: int | None = None
-    max_num_seqs: int | None = None
     api_key: str | None = None
     receipt: dict | None = field(default_factory=lambda: RECEIPT)
     metrics: str | None = None
@@ -52,6 +51,7 @@ class ScriptedServer:
 
     def __post_init__(self):
         self.url, self.bodies = None, []
+        self.steps = []  # when each began, and with how many requests
         self._waiting, self._running = [], []
 
     async def serve(self, on_started):
@@ -69,7 +69,8 @@ class ScriptedServer:
         while not self.is_stopping:
             # A late step does not move the later ones, unless it is a whole step late.
             due = max(due + self.step_ms / 1000, time.perf_counter())
-            await asyncio.sleep(due - time.perf_counter())
+            await asyncio.sleep(due - time.perf_counter() - 0.001)  # It wakes up to 1 ms late.
+            time.sleep(max(0, due - time.perf_counter()))
             self._step()
         await runner.cleanup()
 
@@ -99,8 +100,8 @@ class ScriptedServer:
 
     def _step(self):
         for _ in range(min(self.admits_per_step or len(self._waiting), len(self._waiting))):
-            if len(self._running) != self.max_num_seqs:
-                self._running.append(self._waiting.pop(0))
+            self._running.append(self._waiting.pop(0))
+        self.steps.append((time.perf_counter(), len(self._running)))
         for stream in self._running:
             if not stream.transport.is_closing():
                 self._advance(stream)

@@ -20,28 +20,29 @@ PR_SET_CHILD_SUBREAPER = 36
 def keep(command: list[str]) -> int:
     """Returns the command's exit code, when none of its processes is left."""
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Its orphans become ours.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    told_to_stop: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, frame: told_to_stop.append(number))
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
-    try:
-        while child.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
-            pass
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        child.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(GRACE_SECONDS)
-        with suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)
-        child.wait()
-        with suppress(ChildProcessError):
-            while True:
-                os.waitpid(-child.pid, 0)
+    while child.poll() is None and not told_to_stop and not _is_abandoned(within_seconds=0.1):
+        pass
+    child.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(GRACE_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
+    child.wait()
+    with suppress(ChildProcessError):
+        while True:
+            os.waitpid(-child.pid, 0)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
+def _is_abandoned(within_seconds: float = 0) -> bool:
+    return bool(select.select([sys.stdin], [], [], within_seconds)[0])
+
+
 if __name__ == "__main__":
-    try:
-        sys.exit(keep(sys.argv[2:]))
-    finally:
-        if select.select([sys.stdin], [], [], 0)[0]:  # Otherwise its owner still reads from it.
-            shutil.rmtree(sys.argv[1], ignore_errors=True)
+    code = keep(sys.argv[2:])
+    if _is_abandoned():  # Otherwise its owner still reads from it.
+        shutil.rmtree(sys.argv[1], ignore_errors=True)
+    sys.exit(code)
