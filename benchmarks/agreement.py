@@ -42,7 +42,7 @@ def measure(folder):
         from kvfill.measure.backends.in_process import running_engine
 
         with running_engine(flags, "random", WarningCollector(), ignore) as engine:
-            client = Server(Client(server.url, None, 60), None)
+            client = Server(Client(server.url, None, 60), None, WarningCollector())
             ways = {
                 "`kvfill bench MODEL`": lambda repeat: by_kvfill(engine, repeat),
                 "`kvfill bench --url`": lambda repeat: by_kvfill(client, repeat),

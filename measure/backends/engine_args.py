@@ -54,6 +54,11 @@ class EngineFlags:
                 "this command drives one engine, so it cannot take --data-parallel-size; "
                 "`kvfill bench` can"
             )
+        if self.args.data_parallel_size > 1 and self._spans_servers():
+            raise KVFillError(
+                "kvfill starts all ranks on this machine, behind one port. For several nodes, Ray "
+                "or a load balancer, start `vllm serve` with the connector and give its --url"
+            )
         folder = Path(self.model)
         has_tokenizer = any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
         if folder.is_dir() and not has_tokenizer and self.args.tokenizer is None:
@@ -79,6 +84,18 @@ class EngineFlags:
         for name in vars(self.args):
             if name.startswith("data_parallel_") or name in ONLY_FOR_SEVERAL_RANKS:
                 setattr(self.args, name, getattr(type(self.args), name))
+
+    def _spans_servers(self) -> bool:
+        args = self.args
+        return bool(
+            args.data_parallel_size_local not in (None, args.data_parallel_size)
+            or args.data_parallel_backend == "ray"
+            or args.data_parallel_external_lb
+            or args.data_parallel_hybrid_lb
+            or args.data_parallel_multi_port_external_lb
+            or (args.data_parallel_rank, args.data_parallel_start_rank) != (None, None)
+            or args.nnodes > 1
+        )
 
     @cached_property
     def tokenizer(self) -> TokenizerLike:

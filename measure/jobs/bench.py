@@ -67,11 +67,13 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
         provenance = provenance.model_copy(update={"strategy_reason": settled.reason})
         # A server finds by trial how long a real prefill keeps its requests apart.
         may_prefill = chosen.may_prefill and not is_served
-        traffic = requests and requests.mix(
-            longest_context(backend.info, config.output_len),
-            kv_is_real=chosen.may_prefill or chosen.recording is not None,
-            stitches=chosen.stitches,
-        )
+        traffic = None
+        if requests:
+            traffic = requests.mix(
+                longest_context(backend.info, config.output_len),
+                kv_is_real=chosen.may_prefill or chosen.recording is not None,
+                stitches=chosen.stitches,
+            )
         workload = Workload(
             backend.info,
             config.output_len,

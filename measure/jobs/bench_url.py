@@ -12,10 +12,11 @@ from pathlib import Path
 
 import kvfill
 from kvfill.errors import KVFillError
+from kvfill.log import WarningCollector
 from kvfill.measure.backends.serve_flags import split_options
 from kvfill.measure.backends.server.backend import Server
 from kvfill.measure.backends.server.client import Client, StatusError
-from kvfill.measure.config import BenchConfig
+from kvfill.measure.config import AUTO, REAL, BenchConfig
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.prompts.files import PromptFile
 from kvfill.measure.prompts.records import Entry
@@ -30,6 +31,10 @@ PREFILL, REPLAY = "prefill", "replay"
 # A real prefill of a long prompt is silent for minutes.
 STALL_SECONDS, PREFILL_STALL_SECONDS = 60.0, 600.0
 TOKENIZED_AT_ONCE = 16
+SYNTHETIC = (
+    "A synthetic fill can be several percent off for a model with experts or sparse attention"
+)
+CURE = 'Replay a recording with "on_miss": "stitch" for real KV.'
 CONNECTOR = {
     "kv_connector": "KVFillConnector",
     "kv_role": "kv_both",
@@ -44,26 +49,41 @@ def run_bench_on_url(
     key = config.api_key.get_secret_value() if config.api_key else os.environ.get("VLLM_API_KEY")
     patience = PREFILL_STALL_SECONDS if wanted == PREFILL else STALL_SECONDS
     client = Client(url, key, config.stall_timeout or patience)
-    recording = None
-    if config.recording:
+    recording = bank_mib = None
+    if config.recording:  # Only this needs torch.
         from kvfill.core.recording.reader import Recording
+        from kvfill.measure.passages import DEFAULT_BANK_MIB
 
-        recording = Recording(Path(config.recording).expanduser())
+        recording, bank_mib = Recording(Path(config.recording).expanduser()), DEFAULT_BANK_MIB
 
     on_progress(Progress(f"Measuring the server at {client.url}"))
-    server = Server(client, str(config.model) if config.model else None, seed)
+    warnings = WarningCollector()
+    server = Server(client, str(config.model) if config.model else None, warnings, seed)
     strategy = _served_strategy(server, client, wanted)
     described = _provenance(server, client, config.devices)
     if described.devices is None:
         on_progress(Progress("It does not say how many devices it has: --devices gives them."))
+    stitches = "stitched" in server.probe.fidelities
+    if stitches and not recording:
+        warnings.add(
+            "The server stitches passages, but the prompts are not their text, which n-gram "
+            "drafting reads and the first step continues: give its folder with --recording."
+        )
+    if "synthetic" in server.probe.fidelities:
+        if described.expert_parallel:
+            warnings.add(f"{SYNTHETIC}, as this one is. {CURE}")
+        else:
+            on_progress(Progress(f"{SYNTHETIC}; the server's log says if this is one. {CURE}"))
+    if strategy == REPLAY and not stitches:
+        bank_mib = None  # It is exact only for the recorded prompts themselves.
     traffic = None
     if file:
         traffic = read_requests(file, config.count, partial(_tokenized, server), on_progress).mix(
             longest_context(server.info, config.output_len),
             kv_is_real=strategy in (PREFILL, REPLAY),
-            stitches=False,
+            stitches=stitches and recording is not None,
         )
-    workload = Workload(server.info, config.output_len, recording=recording, traffic=traffic)
+    workload = Workload(server.info, config.output_len, False, recording, traffic, bank_mib)
     provenance = bench_provenance(described, {"name": strategy}, config)
     return Sweep(server, workload, config, provenance, on_progress).run()
 
@@ -86,14 +106,14 @@ def _tokenized(server: Server, entries: Sequence[Entry]) -> Iterator[list[int]]:
 
 def _wanted_strategy(config: BenchConfig) -> str | None:
     """None for whichever the server has."""
-    if "strategy" not in config.model_fields_set or config.strategy == "auto":
+    if "strategy" not in config.model_fields_set or config.strategy == AUTO:
         return None
     if not isinstance(config.strategy, str):
         raise KVFillError(
             "with --url, a strategy's options belong in the server's --kv-transfer-config; "
             "--strategy takes only a name, to check the server against"
         )
-    return REPLAY if config.strategy == "real" else config.strategy
+    return REPLAY if config.strategy == REAL else config.strategy
 
 
 def _seed(config: BenchConfig) -> int:
@@ -108,6 +128,12 @@ def _seed(config: BenchConfig) -> int:
 
 def _served_strategy(server: Server, client: Client, wanted: str | None) -> str:
     probe, name = server.probe, f"the server at {client.url}"
+    served = server.strategy()
+    if served and not probe.has_connector:
+        raise KVFillError(
+            f"{name} has the connector, but neither its streams nor its /metrics show what it "
+            "fills: measure it with no router and no --disable-log-stats, or on vLLM 0.35"
+        )
     if wanted == PREFILL:
         if probe.fidelities or not probe.prefilled_tokens:
             raise KVFillError(
@@ -120,10 +146,9 @@ def _served_strategy(server: Server, client: Client, wanted: str | None) -> str:
             "--strategy prefill, or install kvfill there and add to `vllm serve`: "
             f"--kv-transfer-config '{json.dumps(CONNECTOR)}'"
         )
-    served = client.quote(probe.receipts[0].get("strategy")) if probe.receipts else UNKNOWN
-    if wanted and served not in (wanted, UNKNOWN) and ":" not in wanted:
+    if wanted and served not in (wanted, None) and ":" not in wanted:
         raise KVFillError(f"{name} fills with {served}, not {wanted}: leave out --strategy")
-    return served
+    return served or UNKNOWN
 
 
 def _provenance(server: Server, client: Client, devices: int | None) -> Provenance:

@@ -1,15 +1,15 @@
 """`kvfill bench --data-parallel-size`, which starts a server of its own."""
 
 import json
-import os
 import signal
+import tempfile
 from functools import partial
 
 import psutil
 import pytest
 
 from kvfill.measure import load
-from tests.support.engines import flags_for
+from tests.support.engines import NGRAM, flags_for
 from tests.support.processes import kvfill
 
 pytestmark = pytest.mark.engine
@@ -32,7 +32,7 @@ def watch(folder, stop_at=None):
         show(self, progress)
 
     Screen.show = noting
-    os.environ["TMPDIR"] = str(folder)
+    tempfile.tempdir = str(folder)
 
 
 def assert_nothing_is_left(folder):
@@ -44,25 +44,40 @@ def assert_nothing_is_left(folder):
 
 @pytest.mark.both_engines
 @pytest.mark.slow
-def test_two_ranks_decode_a_trace_with_no_prefill(tiny, tmp_path):
+def test_two_ranks_decode_a_trace_on_real_kv_with_no_prefill(tiny, tmp_path):
     trace = [{"input_length": length, "output_length": 21} for length in (90, 190)]
     (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, trace)))
+    auto = json.dumps({"name": "auto", "passages": 4, "passage_tokens": 48})
     done = kvfill(
         *("bench", tiny("llama"), *FLAGS, *TIMING, "--prompts", tmp_path / "t.jsonl"),
-        *("--strategy", "tests.support.worried:Worried", "--json", tmp_path / "r.json"),
-        *("--batch", "4,5", "--max-tpot-ms", "1e6", "--stream-interval", "8"),
+        *("--strategy", auto, "--speculative-config", NGRAM, "--json", tmp_path / "r.json"),
+        *("--batch", "4,5", "--max-tpot-ms", "1e6"),
         before=partial(watch, tmp_path),
     )
     assert done.code == 0, done.err
     assert_nothing_is_left(tmp_path)
     result = load(tmp_path / "r.json")
-    for point in result.points:
-        assert (point.context, point.fidelity, point.prefilled_tokens) == (150, "synthetic", 0)
-    assert [(found.batch, found.limited_by) for found in result.max_batch] == [
-        (4, "--max-num-seqs")
-    ]
-    assert {"from rank 0", "from the scheduler"} <= set(result.warnings)
+    assert {(p.context, p.fidelity, p.prefilled_tokens) for p in result.points} == {
+        (150, "stitched", 0)
+    }
+    assert [(each.batch, each.limited_by) for each in result.max_batch] == [(4, "--max-num-seqs")]
     assert not any("between the ranks" in warning for warning in result.warnings)
     described = result.provenance
     assert (described.devices, described.data_parallel_size, described.url) == (2, 2, None)
-    assert described.attention_backend
+    assert (described.num_speculative_tokens, bool(described.attention_backend)) == (3, True)
+    assert described.strategy_reason.startswith("real, because")
+
+
+@pytest.mark.latest_only
+@pytest.mark.slow
+def test_sigterm_keeps_the_points_and_the_workers_warnings_and_leaves_no_process(tiny, tmp_path):
+    done = kvfill(
+        *("bench", tiny("llama"), *FLAGS, *TIMING, "--context", "40", "--batch", "2,4"),
+        *("--strategy", "tests.support.worried:Worried", "--json", tmp_path / "r.json"),
+        before=partial(watch, tmp_path, "context 40, batch 4, run 1"),
+    )
+    assert done.code == 143, done.err
+    assert_nothing_is_left(tmp_path)
+    result = load(tmp_path / "r.json")
+    assert ([point.batch for point in result.points], result.complete) == ([2], False)
+    assert {"from rank 0", "from the scheduler"} <= set(result.warnings)

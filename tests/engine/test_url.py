@@ -9,6 +9,7 @@ import pytest
 
 from kvfill import measure
 from kvfill.errors import KVFillError
+from kvfill.log import WarningCollector
 from kvfill.measure.backends.server import backend
 from kvfill.measure.backends.server.client import Client
 from kvfill.measure.jobs.bench import run_bench
@@ -33,7 +34,8 @@ def warnings_with(words, result):
 
 class TestDataParallel:
     @pytest.fixture(scope="class")
-    def server(self, tiny, tmp_path_factory):
+    @classmethod
+    def server(cls, tiny, tmp_path_factory):
         flags = [*SMALL, "--data-parallel-size", "2", "--api-server-count", "1"]
         folder = tmp_path_factory.mktemp("server")
         with serving(tiny("llama"), {"strategy": "random"}, folder, *flags) as server:
@@ -74,7 +76,7 @@ class TestDataParallel:
         assert {point.preemptions for point in result.points} == {0}
 
     def test_preemptions_are_reported(self, server):
-        client = backend.Server(Client(server.url, None, 60), None)
+        client = backend.Server(Client(server.url, None, 60), None, WarningCollector())
         client.limits = replace(client.limits, num_blocks=None)
         run = client.run([[5] * 330] * 8, 80)  # Four requests outgrow a rank after 22 tokens.
         assert (run.preemptions >= 2, run.prefilled_tokens) == (True, 0)
@@ -111,7 +113,8 @@ class TestDataParallel:
 
 class TestNoConnector:
     @pytest.fixture(scope="class")
-    def server(self, tiny, tmp_path_factory):
+    @classmethod
+    def server(cls, tiny, tmp_path_factory):
         flags = ["--speculative-config", NGRAM, "--max-num-batched-tokens", "64"]
         flags += ["--max-num-seqs", "8", "--stream-interval", "6"]
         with serving(tiny("llama"), None, tmp_path_factory.mktemp("server"), *flags) as server:

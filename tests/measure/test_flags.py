@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from kvfill.cli.main import build_parser, with_model_first
+from kvfill.cli.main import build_parser, main, with_model_first
 from kvfill.errors import KVFillError
 from kvfill.measure.backends.engine_args import EngineFlags
 from kvfill.measure.backends.provenance import WorkerInfo, hardware
@@ -93,3 +93,17 @@ def test_hardware_counts_the_devices_that_workers_use(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
     assert hardware([WorkerInfo("NVIDIA H100", set(), "FULL")] * 2).startswith("2 x NVIDIA H100; ")
+
+
+@pytest.mark.parametrize("flag", ["--data-parallel-size-local 1", "--data-parallel-backend ray"])
+def test_ranks_on_other_machines_are_sent_to_url(flag, tiny, monkeypatch, capfd):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    assert main(["bench", str(tiny("llama")), "-dp", "2", *flag.split()]) == 1
+    assert "give its --url" in capfd.readouterr().err
+
+
+def test_our_own_server_gets_the_engines_flags_and_keeps_its_metrics(tiny, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    words = ["-dp", "2", "--hf-token", "secret", "--api-server-count", "1", "--port", "80", "--disable-log-stats"]
+    flags = EngineFlags(str(tiny("llama")), words, can_serve=True)
+    assert (flags.server_words, flags.left_out) == (words[:6], ["--port"])

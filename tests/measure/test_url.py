@@ -205,6 +205,7 @@ def test_the_key_is_sent_and_appears_in_no_output(how, server, bench, tmp_path, 
         ({}, "--url ftp://127.0.0.1", "must be an address"),
         ({}, "--count 3", "--count has a use only with --prompts"),
         ({}, "--prompts p --context 2k", "leave out --context"),
+        ({"streams_receipts": False}, "", "neither its streams nor its /metrics show"),
         ({"receipt": None}, "", """add to `vllm serve`: --kv-transfer-config '{"kv_connector"""),
     ],
 )

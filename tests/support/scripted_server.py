@@ -44,6 +44,7 @@ class ScriptedServer:
     admits_per_step: int | None = None
     api_key: str | None = None
     receipt: dict | None = field(default_factory=lambda: RECEIPT)
+    streams_receipts: bool = True
     metrics: str | None = None
     # Each is called with a request's body or its `Stream`, and may answer in the server's place.
     on_request: object = None
@@ -91,6 +92,8 @@ class ScriptedServer:
         self.bodies.append(body := await request.json())
         if self.on_request and (answer := self.on_request(body)) is not None:
             return answer
+        if not body.get("stream"):
+            return web.json_response({"kv_transfer_params": {"kvfill": self.receipt}})
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         stream = Stream(body, request.transport, asyncio.get_running_loop().create_future())
@@ -116,7 +119,8 @@ class ScriptedServer:
         prompt_len = len(stream.body["prompt"])
         chunk = CHUNK % (prompt_len, prompt_len + stream.tokens, stream.tokens)
         if stream.tokens == stream.body["max_tokens"]:
-            last = json.loads(chunk) | {"kv_transfer_params": {"kvfill": self.receipt}}
+            receipt = self.receipt if self.streams_receipts else None
+            last = json.loads(chunk) | {"kv_transfer_params": {"kvfill": receipt}}
             last["choices"][0]["finish_reason"] = "length"
             usage = json.dumps({"choices": [], "usage": last["usage"]})
             stream.write([*stream.held, json.dumps(last), usage, "[DONE]"])

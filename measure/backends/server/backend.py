@@ -9,18 +9,20 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import aiohttp
 import numpy as np
 
 from kvfill.errors import KVFillError
+from kvfill.log import WarningCollector
 from kvfill.measure.backend import BatchRefused, BatchShape, EngineInfo, Run, TokenEvents
 from kvfill.measure.backends.server.client import Client, ServerError, StatusError
 from kvfill.measure.backends.server.evidence import Evidence
 from kvfill.measure.backends.server.metrics import Metrics
 from kvfill.measure.backends.server.ranks import RankLimits, lengths_by_rank, spread
-from kvfill.measure.backends.server.streams import Request, Streams
+from kvfill.measure.backends.server.streams import PATH, Request, Streams
 from kvfill.measure.search import largest_passing
 from kvfill.measure.timing import WARM_UP_STEPS
 from kvfill.measure.workload import random_prompts
@@ -47,12 +49,13 @@ class ModelCard(NamedTuple):
 class Server:
     """It starts with a few short requests, which show what the server is and does."""
 
-    def __init__(self, client: Client, model: str | None, seed: int = 0) -> None:
-        self._client = client
+    def __init__(
+        self, client: Client, model: str | None, warnings: WarningCollector, seed: int = 0
+    ) -> None:
+        self._client, self._collector = client, warnings
         self._salts = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
         self._head_starts: dict[tuple[int, int], int] = {}
         self._max_streams = _allow_many_descriptors()
-        self._warnings: list[str] = []
         self.card = _model_card(client, model)
         self.metrics = self._scrape()
         self.probe, self.fingerprint, vocab_size = self._run_probe()
@@ -89,7 +92,7 @@ class Server:
         return self._rank_limit(list(Counter(shape.prompt_lengths).elements()), shape.output_len)
 
     def warnings(self) -> list[str]:
-        return list(self._warnings)
+        return list(self._collector.messages)
 
     def run(self, prompts: Sequence[list[int]], output_len: int) -> Run:
         """Requests arrive in turns, so outputs are as much longer as it takes to overlap."""
@@ -102,7 +105,7 @@ class Server:
         started_before = 0
         while True:
             max_tokens = min(max_tokens, most)
-            streams, evidence = self._send(texts, lengths, max_tokens, {"temperature": 0}, True)
+            streams, evidence = self._send(texts, lengths, max_tokens)
             if evidence is None:
                 has_waited = streams.seconds > PATIENCE_SECONDS or max_tokens == most
                 if has_waited and streams.num_started <= started_before:
@@ -119,6 +122,16 @@ class Server:
                 return evidence.to_run(workers, output_len)
             started_before = 0
             max_tokens += max_tokens - timed
+
+    def strategy(self) -> str | None:
+        """Its name in a receipt. vLLM 0.32 gives one only to a request that is not streamed."""
+        receipts = self.probe.receipts
+        if not receipts:
+            body = self._greedy(1) | {"prompt": [SMALLEST_VOCABULARY - 1] * 2}
+            with suppress(ServerError, LookupError, TypeError):
+                data = self._client.run(lambda session: self._client.read(session, PATH, body))
+                receipts = [{**self._client.parse(data, PATH)["kv_transfer_params"]["kvfill"]}]
+        return self._client.quote(receipts[0].get("strategy")) if receipts else None
 
     def tokenize(self, requests: Sequence[Mapping[str, Any]]) -> list[list[int]]:
         """Each is a body for /tokenize, less the model."""
@@ -148,15 +161,14 @@ class Server:
     def _run_probe(self) -> tuple[Evidence, str, int]:
         lengths = [2 * PROBE_TOKENS] * max(PROBE_REQUESTS, self.metrics.num_ranks)
         texts = list(map(json.dumps, random_prompts(SMALLEST_VOCABULARY, lengths, (0,))))
-        # No endpoint tells the vocabulary's size, but every token that is sampled lies within it.
-        sampled = {"temperature": 2, "seed": 0, "return_token_ids": True}
+        # No endpoint tells the vocabulary's size, but every generated token lies within it.
         before = self.metrics
-        streams, evidence = self._send(texts, lengths, PROBE_TOKENS, sampled, False)
+        streams, evidence = self._send(texts, lengths, PROBE_TOKENS, is_probe=True)
         assert evidence is not None
         counted = self._scrape().since(before).total("generation_tokens")
         if not before or counted < evidence.num_tokens:
             what = "counts only some of its requests" if before else "is not vLLM's, or is off"
-            self._warnings.append(
+            self._collector.add(
                 f"The server's /metrics {what}, as behind a router. So foreign traffic, an "
                 "imbalance, speculation, the cache's use and the fill's time go unseen."
             )
@@ -171,14 +183,13 @@ class Server:
         prompts: Sequence[str],
         lengths: Sequence[int],
         max_tokens: int,
-        sampling: Mapping[str, object],
-        together: bool,
+        is_probe: bool = False,
     ) -> tuple[Streams, Evidence | None]:
         """There is no evidence if it hung up, since the requests were not all running at once."""
-        shared = {"model": self.card.name, "max_tokens": max_tokens, "ignore_eos": True, **sampling}
-        shared |= {
+        shared = self._greedy(max_tokens) | {
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+            "return_token_ids": is_probe,  # They would cost a run the echo of every prompt.
         }
         num_ranks = self.metrics.num_ranks
         requests = []
@@ -189,8 +200,8 @@ class Server:
             requests.append(Request(f'{opening}, "prompt": {prompt}}}'.encode(), headers))
 
         before = self._metrics_once(lambda now: True)
-        streams = Streams(self._client, requests, max_tokens, together)
-        streams.run(scrape=bool(before) and together)
+        streams = Streams(self._client, requests, max_tokens, together=not is_probe)
+        streams.run(scrape=bool(before) and not is_probe)
         if len(streams.answers) < len(requests):
             time.sleep(0.2)  # for the requests that were still on their way
             self._metrics_once(lambda now: now.num_requests <= before.num_requests)
@@ -203,6 +214,14 @@ class Server:
             )
         )
         return streams, Evidence(streams, lengths, before, after)
+
+    def _greedy(self, max_tokens: int) -> dict[str, object]:
+        return {
+            "model": self.card.name,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
 
     def _metrics_once(self, is_settled: Callable[[Metrics], bool]) -> Metrics:
         if not self.metrics:

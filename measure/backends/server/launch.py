@@ -44,8 +44,9 @@ class LaunchedServer(Server):
         collector: WarningCollector,
         on_progress: OnProgress,
     ) -> None:
-        super().__init__(client, None)
-        self._notes, self._collector, self._on_progress = notes, collector, on_progress
+        super().__init__(client, None, collector)
+        self._notes, self._on_progress = notes, on_progress
+        self._warnings: list[str] = []
         scheduling = config.scheduler_config
         config.model_config.max_model_len = self.info.max_model_len  # It may have been fitted.
         self.info = replace(
@@ -67,7 +68,7 @@ class LaunchedServer(Server):
             if warning not in self._warnings and not warning.startswith(SERVING_WARNINGS):
                 self._warnings.append(warning)
                 self._on_progress(warning_notice(warning))
-        return super().warnings()
+        return list(self._warnings)
 
 
 @contextmanager
@@ -124,21 +125,8 @@ def kept(
 
 def _checked_config(flags: EngineFlags) -> VllmConfig:
     """What vLLM refuses is said here, and not only in the server's log."""
-    args = flags.args
-    if (
-        args.data_parallel_size_local not in (None, args.data_parallel_size)
-        or args.data_parallel_backend == "ray"
-        or args.data_parallel_external_lb
-        or args.data_parallel_hybrid_lb
-        or args.data_parallel_multi_port_external_lb
-        or (args.data_parallel_rank, args.data_parallel_start_rank, args.nnodes) != (None, None, 1)
-    ):
-        raise KVFillError(
-            "kvfill starts all ranks on this machine, behind one port. For several nodes, Ray or "
-            "a load balancer, start `vllm serve` with the connector and give its --url"
-        )
     try:
-        return args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        return flags.args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     except Exception as error:
         raise KVFillError(f"engine flags: {cause_of(error)}") from error
 
