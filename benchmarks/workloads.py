@@ -48,7 +48,7 @@ class Workload:
     def __init__(self, shape, requests, mib, layout, device):
         self.shape, self.requests = shape, requests
         least = 2 if shape.states else 1
-        each = max(least, round((mib << 20) / (shape.layers * shape.page_bytes * requests)))
+        each = max(least, round(mib * 2**20 / (shape.layers * shape.page_bytes * requests)))
         self.num_blocks = 2 * each * requests + 1
         size = shape.layers, self.num_blocks, shape.page_bytes
         self.memory = torch.zeros(size, dtype=torch.uint8, device=device)

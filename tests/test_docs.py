@@ -11,13 +11,11 @@ from pydantic import BaseModel
 
 import kvfill.measure
 import kvfill.plugins
-from kvfill.cli.commands.strategies import option_rows
 from kvfill.cli.main import build_parser, main, with_model_first
-from kvfill.core.config import ExtraConfig
 from kvfill.measure import config, results
 from kvfill.measure.backends.serve_flags import parse_serve_flags
 from kvfill.measure.reports.csv_format import COLUMNS
-from kvfill.plugins.discovery import discover
+from scripts.make_reference import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -50,16 +48,10 @@ def test_each_command_is_valid(command, monkeypatch, tmp_path):
         parse_serve_flags(args.model, unknown)
 
 
-def test_the_configuration_reference_matches_the_models():
-    ours = [each.strategy for each in discover().usable.values() if each.package == "kvfill"]
-    expected = [
-        f"| `{name}` | `{default}` | {description} |"
-        for model in (ExtraConfig, *(strategy.Options for strategy in ours))
-        for name, default, description in option_rows(model.model_json_schema())
-    ]
-    assert re.findall(r"^\| `.*", PAGES["configuration.md"], re.M) == expected
-    for strategy in ours:
-        assert f"### `{strategy.name}`\n\n{strategy.__doc__}" in PAGES["configuration.md"]
+def test_the_reference_is_what_the_code_gives():
+    assert PAGES["reference.md"] == reference(), "run `python scripts/make_reference.py`"
+    assert '| `on_miss` | `"tile"` |' in reference()
+    assert "| `--max-tpot-ms X` |" in reference()
 
 
 def undocumented(names, text):

@@ -9,7 +9,7 @@ from kvfill.text import counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the recording")
     parser.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="a new folder, or one to finish"
     )

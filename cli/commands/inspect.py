@@ -9,7 +9,7 @@ MEASURES = ("mean", "std", "min", "max", "non_finite")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the recording")
     parser.add_argument("--verify", action="store_true", help="check every byte's checksum")
     parser.add_argument("--json", action="store_true", help="print JSON")
 

@@ -104,6 +104,16 @@ def test_ranks_on_other_machines_are_sent_to_url(flag, tiny, monkeypatch, capfd)
 
 def test_our_own_server_gets_the_engines_flags_and_keeps_its_metrics(tiny, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    words = ["-dp", "2", "--hf-token", "secret", "--api-server-count", "1", "--port", "80", "--disable-log-stats"]
+    words = [
+        "-dp",
+        "2",
+        "--hf-token",
+        "secret",
+        "--api-server-count",
+        "1",
+        "--port",
+        "80",
+        "--disable-log-stats",
+    ]
     flags = EngineFlags(str(tiny("llama")), words, can_serve=True)
     assert (flags.server_words, flags.left_out) == (words[:6], ["--port"])
