@@ -101,4 +101,6 @@ def test_links_lead_somewhere(page):
         assert (folder / target).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (folder / target).read_text(), re.M)
-            assert anchor in [each.lower().replace(" ", "-").replace("`", "") for each in headings]
+            assert anchor in [
+                re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings
+            ]
