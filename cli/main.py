@@ -8,7 +8,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from kvfill import __version__
-from kvfill.cli.commands import bench, check, compare, convert, inspect, record, strategies
+from kvfill.cli.commands import (
+    bench,
+    check,
+    compare,
+    convert,
+    diff,
+    inspect,
+    record,
+    report,
+    strategies,
+)
 from kvfill.errors import KVFillError
 from kvfill.measure.signals import Terminated, raising_on_termination
 from kvfill.text import one_line
@@ -30,7 +40,7 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"kvfill {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (bench, compare, record, convert, inspect, strategies, check):
+    for module in (bench, diff, report, compare, record, convert, inspect, strategies, check):
         # With abbreviations, an engine flag could be taken for one of ours.
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],
@@ -76,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         with raising_on_termination():
-            args.run(args)
+            return args.run(args) or 0
     except (KVFillError, OSError) as error:
         if getattr(args, "verbose", False):
             raise
@@ -88,4 +98,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Terminated as stop:
         print(f"kvfill: stopped by {stop.signal.name}", file=sys.stderr)
         return 128 + stop.signal  # as a shell reports it
-    return 0

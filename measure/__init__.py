@@ -1,8 +1,9 @@
-"""What `kvfill bench`, `compare` and `record` do, from Python. docs/python.md is the manual."""
+"""What the measuring commands do, from Python. docs/python.md is the manual."""
 
 from kvfill.errors import KVFillError
 from kvfill.measure.api import bench, compare, record
 from kvfill.measure.config import BenchConfig, CompareConfig, RecordConfig
+from kvfill.measure.differences import DiffResult, diff
 from kvfill.measure.loading import load
 from kvfill.measure.progress import Progress
 from kvfill.measure.results import BenchResult, CompareResult, Outcome, Point, RecordResult
@@ -12,6 +13,7 @@ __all__ = [
     "BenchResult",
     "CompareConfig",
     "CompareResult",
+    "DiffResult",
     "KVFillError",
     "Outcome",
     "Point",
@@ -20,6 +22,7 @@ __all__ = [
     "RecordResult",
     "bench",
     "compare",
+    "diff",
     "load",
     "record",
 ]

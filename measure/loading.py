@@ -13,6 +13,18 @@ from kvfill.text import parse_json, read_text
 MAX_RESULT_BYTES = 64 << 20
 
 
+def load_sweep(given: str | Path | BenchResult) -> BenchResult:
+    """A sweep whose numbers can be divided by, and drawn on logarithmic axes."""
+    result = given if isinstance(given, BenchResult) else load(given)
+    name = "the result" if given is result else given
+    if not isinstance(result, BenchResult):
+        raise KVFillError(f"{name} is a result of `compare`, and one of `bench` is needed")
+    for point in result.points:
+        if min(point.context, point.batch, point.tpot_ms, *point.repeat_tpot_ms) <= 0:
+            raise KVFillError(f"{name}: a point's context, batch and times must be above 0")
+    return result
+
+
 def load(path: str | Path) -> BenchResult | CompareResult:
     """The JSON of `bench` or `compare`, or the CSV of `bench`, from any release up to this one."""
     path = Path(path).expanduser()

@@ -1,5 +1,6 @@
 """What the terminal and the HTML page both show."""
 
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,3 +25,10 @@ def figure(value: float) -> str:
 
 def optional_figure(value: float | None) -> str:
     return "-" if value is None else figure(value)
+
+
+def shown(value: object) -> str:
+    """A field of a provenance."""
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    return "-" if value in (None, "") else str(value)

@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -61,18 +61,30 @@ class ResultFiles:
         failures = []
         for output in list(outputs):
             assert self.result is not None
-            data = output.render(self.result).encode(errors="backslashreplace")
             try:
-                if output.replaceable:
-                    replace_file(output.path.resolve(), data)
-                else:
-                    with output.path.open("ab" if _is_descriptor(output.path) else "wb") as file:
-                        file.write(data)
-            except OSError as error:
-                failures.append(f"cannot write {output.path}: {error.strerror}")
+                write_text(output.path, output.render(self.result))
+            except KVFillError as error:
+                failures.append(str(error))
             self._stale.remove(output)
         if failures:
             raise KVFillError("; ".join(failures))
+
+
+def write_text(path: Path, text: str) -> None:
+    data = text.encode(errors="backslashreplace")
+    try:
+        if _is_replaceable(path):
+            replace_file(path.resolve(), data)
+        else:
+            with path.open("ab" if _is_descriptor(path) else "wb") as file:
+                file.write(data)
+    except OSError as error:
+        raise KVFillError(f"cannot write {path}: {error.strerror}") from None
+
+
+def require_no_input(output: Path | None, inputs: Iterable[Path]) -> None:
+    if output and output.is_file() and any(output.samefile(each.expanduser()) for each in inputs):
+        raise KVFillError(f"{output} is one of the results to read, so it cannot be written")
 
 
 def writable(given: str | Path) -> Path:

@@ -63,7 +63,7 @@ def test_a_grid_with_impossible_points_finishes_and_says_why(tiny, tmp_path):
         rows = list(csv.DictReader(file))
     assert len(rows) == len(results["points"]) + 4
     assert {row["vllm"] for row in rows} == {origin["vllm"]}
-    assert (tmp_path / "out.html").read_text().count('src="data:image/svg+xml') == 2
+    assert (tmp_path / "out.html").read_text().count('src="data:image/svg+xml') == 3
     assert "INFO" not in done.out + done.err
 
 

@@ -36,7 +36,7 @@ def test_a_noisy_point_keeps_its_repeats_and_is_marked():
     assert (point.tpot_ms_low, point.tpot_ms_high) == pytest.approx((1.912, 13.08), rel=1e-3)
     assert (point.noisy, point.spread) == (True, pytest.approx(0.8))
     assert result.warnings[0].startswith("Noisy at context 8, batch 1")
-    assert "162%*" in report_of(result).table.rows[0]
+    assert "161%*" in report_of(result).table.rows[0]
 
 
 def test_one_repeat_claims_no_interval():

@@ -1,0 +1,81 @@
+"""Draw one or several saved results, or export them for other tools, without an engine."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from kvfill.cli import arguments
+from kvfill.errors import KVFillError
+from kvfill.measure.loading import load, load_sweep
+from kvfill.measure.reports import report_of
+from kvfill.measure.reports.exports import EXPORTS, Export
+from kvfill.measure.reports.saving import require_no_input, write_text
+from kvfill.measure.results import BenchResult, CompareResult
+
+MAX_RESULTS = 20  # A plot has no more looks to tell them apart by.
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "results",
+        type=Path,
+        nargs="+",
+        metavar="RESULT",
+        help="results of `bench`, each named by its file, or one of `compare`",
+    )
+    parser.add_argument(
+        "--html", type=arguments.output_file, metavar="FILE", help="write one page for all of them"
+    )
+    parser.add_argument(
+        "--export",
+        type=str.lower,
+        choices=list(EXPORTS),
+        help="write what `vllm bench sweep plot_pareto` or Dynamo's planner reads",
+    )
+    parser.add_argument("--out", type=Path, metavar="PATH", help="the folder to export to")
+
+
+def run(args: Namespace) -> None:
+    from kvfill.cli.console import print_lines
+    from kvfill.cli.reporting import print_report
+
+    if (args.export is None) != (args.out is None):
+        raise KVFillError("--export and --out go together")
+    paths = _by_name(args.results)
+    if len(paths) > MAX_RESULTS:
+        raise KVFillError(f"a report takes at most {MAX_RESULTS} results")
+    results: dict[str, BenchResult | CompareResult] = {}
+    for name, path in paths.items():
+        results[name] = (load if len(paths) == 1 and not args.export else load_sweep)(path)
+    sweeps = {name: load_sweep(r) for name, r in results.items() if isinstance(r, BenchResult)}
+    export = EXPORTS[args.export](sweeps, args.out.expanduser()) if args.export else Export({}, [])
+    for output in [args.html, *export.files]:
+        require_no_input(output, args.results)
+
+    for path, content in export.files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, json.dumps(content, indent=2) + "\n")
+    print_lines(
+        [*(f"* {each}" for each in export.warnings), *(f"Wrote {p}." for p in export.files)]
+    )
+    if args.html:
+        from kvfill.measure.reports.page import (
+            sweeps_page,
+            to_html,
+        )  # matplotlib is slow to import.
+
+        write_text(args.html, sweeps_page(sweeps) if sweeps else to_html(*results.values()))
+    elif not args.export:
+        for name, result in results.items():
+            report = report_of(result)
+            print_lines([f"{name}: {report.title}"])
+            print_report(report)
+
+
+def _by_name(paths: list[Path]) -> dict[str, Path]:
+    """Each by its file's stem, or by as much more as tells them apart."""
+    paths = list(dict.fromkeys(paths))
+    for name_of in (lambda p: p.stem, lambda p: p.name, lambda p: f"{p.parent.name}/{p.stem}"):
+        if len(named := {name_of(path): path for path in paths}) == len(paths):
+            return named
+    return {str(path): path for path in paths}

@@ -1,0 +1,45 @@
+"""Sweeps of simulated noise, for counting how often `diff` fails."""
+
+import statistics
+
+from kvfill.measure import diff, load
+from tests.support.scripted import RELEASED
+
+TEMPLATE = load(RELEASED / "bench.json")
+
+
+def result_of(repeats_by_batch, **fields):
+    points = [
+        TEMPLATE.points[0].model_copy(
+            update={
+                "batch": batch,
+                "tpot_ms": statistics.median(times),
+                "repeat_tpot_ms": times,
+                "spread": None,
+            }
+        )
+        for batch, times in enumerate(repeats_by_batch, 1)
+    ]
+    content = {"points": points, "skipped": [], "max_batch": [], "format_version": 2}
+    return TEMPLATE.model_copy(update=content | fields)
+
+
+def bell(draw, sigma):
+    return draw.lognormvariate(0, sigma)
+
+
+def spiky(draw, sigma):
+    """One repeat in ten is disturbed, and takes up to half as long again."""
+    return bell(draw, sigma) * (draw.uniform(1, 1.5) if draw.random() < 0.1 else 1)
+
+
+def failure_rate(
+    draw, trials, points, repeats=(3, 3), sigmas=(0.03, 0.03), noise=bell, slowdown=1.0, limit=0
+):
+    def sweep(side, scale):
+        times = [
+            [scale * noise(draw, sigmas[side]) for _ in range(repeats[side])] for _ in range(points)
+        ]
+        return result_of(times)
+
+    return sum(diff(sweep(0, 1), sweep(1, slowdown), limit).failed for _ in range(trials)) / trials
