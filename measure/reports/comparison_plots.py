@@ -29,7 +29,7 @@ def comparison_plots(result: CompareResult) -> dict[str, Axes]:
         "Time to first token": _bars({name: run.ttft_ms for name, run in runs.items()}, "ms"),
     }
     for field, caption in EXPERT_FIELDS.items():
-        values = {name: getattr(run, field, None) for name, run in runs.items()}
+        values = {name: getattr(run, field) for name, run in runs.items()}
         if real := next(iter(values.values()), None):
             axes = _bars({name: value for name, value in values.items() if value}, "")
             _mark_real(axes, real, real * tolerance)

@@ -14,6 +14,7 @@ import pytest
 from kvfill.cli.main import main
 from kvfill.measure import load
 from kvfill.measure.reports import report_of, summary
+from kvfill.measure.reports.comparison_plots import comparison_plots
 from kvfill.measure.reports.sweep_plots import sweep_plots
 from tests.support.scripted import RELEASED, ScriptedBackend, sweep
 
@@ -151,3 +152,13 @@ def test_dynamos_planner_gets_each_point_back(report, tmp_path):
     assert "two or more contexts" in report({"a": deployment(1, 5, contexts=[64])}, *flags)
     assert "differ in devices" in report({"a": result, "b": deployment(1, 5)}, *flags, code=1)
     assert "lacks one" in report({"old": load(RELEASED / "bench.json")}, *flags, code=1)
+
+
+def test_a_comparison_of_experts_draws_them_against_real_prefill():
+    result = load(RELEASED / "compare.json")
+    for number, (name, run) in enumerate(result.runs.items()):
+        experts = {"distinct_experts": 20.0 - number, "hottest_expert_load": 2.0 + number}
+        result.runs[name] = run.model_copy(update=experts)
+    *_, distinct, hottest = comparison_plots(result).values()
+    assert [bar.get_width() for bar in distinct.containers[0]][:2] == [20, 19]
+    assert list(hottest.lines[0].get_xdata()) == [2, 2]
