@@ -17,7 +17,7 @@ from kvfill.plugins.checks import blamed_on
 
 
 class RecordedSource:
-    """Copies what the strategy locates. The stitchers take the pages whose key is negative."""
+    """Copies what the strategy locates. Stitchers write the pages whose key is negative."""
 
     def __init__(
         self,
@@ -25,33 +25,23 @@ class RecordedSource:
         files: RecordedFiles,
         layers: Sequence[CacheLayer],
         stitchers: Sequence[Stitcher],
-        writer: Writer,
     ) -> None:
         self.targets = Targets([layer.view for layer in layers])
         self._strategy, self._files, self._stitchers = strategy, files, stitchers
         self._layers = [layer.layer for layer in layers]
-        self._writer = writer
 
     def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
         if self._stitchers:
             stitched = pages.keys < 0
-            if bool(stitched.all()):
-                yield from self._stitch(rows, pages)
-                return
             if bool(stitched.any()):
-                yield from self._stitch(rows[stitched], pages[stitched])
+                for stitcher in self._stitchers:
+                    stitcher.write(rows[stitched], pages[stitched])
                 rows, pages = rows[~stitched], pages[~stitched]
+        if not len(pages):
+            return
         with blamed_on(self._strategy, "locate"):
             which, offsets = self._strategy.locate(self._layers, pages)
         yield from self._files.transfers(self.targets, rows, which, offsets)
-
-    def _stitch(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
-        for stitcher in self._stitchers:
-            copies, moved = stitcher.copies(rows, pages)
-            yield from copies
-            # Moved pages are as large as what they fill, so they cannot wait for the others.
-            for transfer in stitcher.moves(rows[moved], pages[moved]):
-                self._writer.write([transfer])
 
 
 def recorded_sources(
@@ -87,7 +77,7 @@ def recorded_sources(
         for stitcher in of_group:
             stitcher.start(files[device], stream_devices[stitcher])
         sources[resolved.group.index] = RecordedSource(
-            strategy, files[device], resolved.layers, of_group, writer
+            strategy, files[device], resolved.layers, of_group
         )
     for device in files.keys() - {HOST}:
         logger.info(

@@ -68,10 +68,18 @@ class Stitcher:
             stream[:, pages] = moved_pages(sources, self._page, chosen, None, NOWHERE)
         self._stream = Buffers([stream.view(-1)])
 
-    def copies(self, rows: torch.Tensor, pages: Pages) -> tuple[list[Transfer], torch.Tensor]:
-        """The transfers of the pages that are copied as they are, and where the others are."""
-        if not self._stream_pages:
-            return [], torch.arange(len(pages))
+    def write(self, rows: torch.Tensor, pages: Pages) -> None:
+        """At once, since moved pages are as large as what they fill, and cannot wait."""
+        if self._stream_pages:
+            # First, so that a device is busy with it while the host works out the moves.
+            moved = self._copy_from_stream(rows, pages)
+            rows, pages = rows[moved], pages[moved]
+        for some in self._pieces(len(pages), MOVED_BYTES):
+            built, order = Buffers([self._moved(pages[some]).view(-1)]), np.arange(len(rows[some]))
+            self._writer.write([self._in_order(self.targets, rows[some], built, order)])
+
+    def _copy_from_stream(self, rows: torch.Tensor, pages: Pages) -> torch.Tensor:
+        """Writes the pages that need no arithmetic, and returns where the others are."""
         stitches, starts = self._stitches(pages), pages.positions.numpy() * self._span
         sources = self._stitching.stream_tokens_at(stitches, starts) // self._span
         moved = starts + self._span > stitches.last_start
@@ -82,15 +90,10 @@ class Stitcher:
                 reach = self._group.window_tokens or stitches.length
                 moved |= starts + self._span > stitches.length - reach
         moved &= starts < stitches.length
-        copied = torch.from_numpy(~moved)
-        transfer = self._in_order(self.targets, rows[copied], self._stream, sources[~moved])
-        return [transfer] * bool(len(transfer.rows)), torch.from_numpy(np.flatnonzero(moved))
-
-    def moves(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
-        """Each holds its pages, so launch it before asking for the next."""
-        for some in self._pieces(len(pages), MOVED_BYTES):
-            moved = Buffers([self._moved(pages[some]).view(-1)])
-            yield self._in_order(self.targets, rows[some], moved, np.arange(len(rows[some])))
+        if not moved.all():
+            copied = rows[torch.from_numpy(~moved)], self._stream, sources[~moved]
+            self._writer.write([self._in_order(self.targets, *copied)])
+        return torch.from_numpy(np.flatnonzero(moved))
 
     def _moved(self, pages: Pages) -> torch.Tensor:
         stitches = self._stitches(pages).at(np.arange(len(pages)).repeat(self._slots))
