@@ -55,11 +55,11 @@ def positive_number(text: str) -> float:
 
 def percentile(text: str) -> float:
     try:
-        if 0 < (value := float(text.strip().lower().removeprefix("p"))) < 100:
+        if 1 < (value := float(text.strip().lower().removeprefix("p"))) < 100:
             return value
     except ValueError:
         pass
-    raise ArgumentTypeError(f"{text!r} is not a percentile between 0 and 100, such as 99")
+    raise ArgumentTypeError(f"{text!r} is not a percentile between 1 and 100, such as 99")
 
 
 def strategy_choice(text: str) -> object:

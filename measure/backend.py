@@ -7,6 +7,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+# The topic of a doubt that says why a run could not be timed.
+NEVER_TOGETHER = "never together"
+
 
 @dataclass(frozen=True)
 class EngineInfo:

@@ -64,7 +64,7 @@ class BenchConfig(TimingConfig, PromptOptions):
     batches: Sequence[Count] = Field((1,), min_length=1)
     strategy: StrategyChoice = AUTO
     max_tpot_ms: Positive | None = None
-    percentile: Annotated[float, Field(gt=0, lt=100)] | None = None
+    percentile: Annotated[float, Field(gt=1, lt=100)] | None = None  # 0.99 is a mistake
     repeats: Count = 3
     precision: Positive | None = None  # in percent
     csv_path: str | Path | None = None

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from kvfill.measure import caveats
-from kvfill.measure.backend import Backend, BatchRefused
+from kvfill.measure.backend import NEVER_TOGETHER, Backend, BatchRefused
 from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
 from kvfill.measure.mixes import Mix
 from kvfill.measure.progress import OnProgress, Progress
@@ -112,6 +112,7 @@ class Sweep:
                 return f"it exceeds {refusal.limit}"
             if (timing := time_run(run)) is None:
                 why = "a request was preempted" if run.preemptions else "raise --output-len"
+                why = run.doubts.get(NEVER_TOGETHER, why)
                 return f"the whole batch never decoded together ({why})"
             repeats.add(run, timing)
         return None

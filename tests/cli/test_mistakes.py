@@ -14,6 +14,9 @@ from kvfill.cli.main import main
     [
         ("bench m --context abc", 2, "'abc' is not a whole number"),
         ("bench m --context 512,", 2, "'' is not a whole number"),
+        ("bench m --context 4k..2k", 2, "'4k..2k' must name the shorter length first"),
+        ("bench m --percentile 0.99", 2, "'0.99' is not a percentile between 1 and 100"),
+        ("bench m --devices 2", 1, "--devices has a use only with --url"),
         ("bench m --batch 0", 2, "'0' is not a whole number of 1 or more"),
         ("bench m --max-tpot-ms nan", 2, "'nan' is not a number above 0"),
         ("bench m --json missing/out.json", 2, "cannot write missing/out.json"),

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.latest_only]
 
 FLAGS = [
     *("--distributed-executor-backend", "tests.support.known_clock.Executor"),
-    *("--enforce-eager", "--block-size", "32", "--repeats", "2"),
+    *("--enforce-eager", "--block-size", "32", "--repeats", "2", "--strategy", "random"),
 ]
 
 
@@ -71,6 +71,17 @@ def test_blocks_held_by_the_last_run_do_not_shrink_the_answer(bench):
         assert point.drafted_tokens == 3 * point.batch * point.timed_steps
         assert point.device_step_ms is None
     assert "* TPOT and tokens/s are not those of real traffic" in shown
+
+
+def test_a_mix_fills_the_cache_to_its_last_request_with_no_preemption(bench):
+    result, shown = bench("--context", "100..3900", "--max-tpot-ms", "6", "--percentile", "90")
+    (found,) = result.max_batch
+    # 999 blocks of 32 tokens, and about 64 for a request of the mean length.
+    assert (found.context, found.batch, found.limited_by) == (2000, 15, "the KV cache")
+    fullest = result.points[-1]
+    assert (fullest.preemptions, fullest.percentile_ms) == (0, pytest.approx(5))
+    assert fullest.cache_usage == pytest.approx(15 * 63 / 999, rel=0.01)
+    assert "15 users, at 5.00 ms and 3000 tokens/s on one device" in shown
 
 
 def test_forced_acceptance_is_recognised(bench):

@@ -88,6 +88,13 @@ def test_outputs_grow_until_a_slowly_admitted_batch_decodes_together(server, ben
     assert any("contexts had grown" in warning for warning in result.warnings)
 
 
+def test_a_slow_admission_with_no_room_to_wait_for_it_invents_no_limit(server, bench):
+    server.admits_per_step = 1
+    _, shown, result = bench("--batch", "80,2", "--context", "4050")
+    assert "requests when the first ended, and there is no room for longer outputs" in shown
+    assert ([p.batch for p in result.points], result.skipped[0].largest_batch > 80) == ([2], True)
+
+
 @pytest.mark.parametrize(
     ("setting", "words"),
     [("tokens_per_chunk", "several steps' tokens"), ("chunks_per_write", "is a bottleneck")],

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 ENGINE_ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # Being set, it lets 0.35's ranks share a NUMA node.
     "VLLM_HOST_IP": "127.0.0.1",
     "PYTHONPATH": str(ROOT),
 }

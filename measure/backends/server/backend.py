@@ -17,7 +17,14 @@ import numpy as np
 
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.backend import BatchRefused, BatchShape, EngineInfo, Run, TokenEvents
+from kvfill.measure.backend import (
+    NEVER_TOGETHER,
+    BatchRefused,
+    BatchShape,
+    EngineInfo,
+    Run,
+    TokenEvents,
+)
 from kvfill.measure.backends.server.client import Client, ServerError, StatusError
 from kvfill.measure.backends.server.evidence import Evidence
 from kvfill.measure.backends.server.metrics import Metrics
@@ -33,6 +40,7 @@ UNKNOWN_LENGTH = 1 << 24
 SMALLEST_VOCABULARY = 64
 PROBE_REQUESTS, PROBE_TOKENS = 8, 8
 FIRST_HEAD_START = 8
+SMALL_TOKEN_BUDGET = 2048  # vLLM's least default for the tokens that one step prefills
 # A server that admits no more requests in this long, and did not the time before, is at its limit.
 PATIENCE_SECONDS = 2.0
 # Metrics follow the tokens, and aborts follow a hang-up, within this.
@@ -100,19 +108,20 @@ class Server:
         key, batch = (len(lengths), sum(lengths)), len(lengths)
         most = max(output_len, self._longest_output(lengths))
         enough = max(1, (output_len - WARM_UP_STEPS - 2) * 3 // 4)
-        max_tokens = output_len + self._head_starts.get(key, FIRST_HEAD_START * (batch > 1))
+        max_tokens = output_len + self._head_starts.get(key, self._first_head_start(lengths))
         texts = [json.dumps(prompt, separators=(",", ":")) for prompt in prompts]
-        started_before = 0
+        started_before = tokens_before = 0
         while True:
             max_tokens = min(max_tokens, most)
             streams, evidence = self._send(texts, lengths, max_tokens)
             if evidence is None:
+                started = streams.num_started
                 has_waited = streams.seconds > PATIENCE_SECONDS or max_tokens == most
-                if has_waited and streams.num_started <= started_before:
-                    raise BatchRefused(ADMISSION_LIMIT, streams.num_started)
+                if has_waited and started <= started_before and max_tokens >= 2 * tokens_before:
+                    raise BatchRefused(ADMISSION_LIMIT, started)
                 if max_tokens == most:
-                    return _never_together(batch)
-                started_before = streams.num_started
+                    return _never_together(batch, started)
+                started_before, tokens_before = started, max_tokens
                 max_tokens *= 4
                 continue
             timed = evidence.window.num_tokens if evidence.window else 0
@@ -147,6 +156,12 @@ class Server:
             return [list(self._client.parse(data, "/tokenize")["tokens"]) for data in answers]
         except (LookupError, TypeError):
             raise self._client.unexpected("/tokenize", answers[0]) from None
+
+    def _first_head_start(self, lengths: Sequence[int]) -> int:
+        if len(lengths) == 1:
+            return 0
+        prefilled = sum(lengths) // self.info.num_ranks if self.probe.prefilled_tokens else 0
+        return FIRST_HEAD_START + prefilled // SMALL_TOKEN_BUDGET
 
     def _rank_limit(self, lengths: Sequence[int], output_len: int) -> str | None:
         by_rank = lengths_by_rank(lengths, self.info.num_ranks)
@@ -270,6 +285,11 @@ def _allow_many_descriptors() -> int:
     return min(MAX_STREAMS, soft - SPARE_DESCRIPTORS)
 
 
-def _never_together(batch: int) -> Run:
+def _never_together(batch: int, started: int) -> Run:
     none = np.empty(0, np.int64)
-    return Run([[] for _ in range(batch)], TokenEvents(none, np.empty(0), none))
+    why = (
+        f"the server had begun {started} requests when the first ended, and there is no room for "
+        "longer outputs"
+    )
+    events = TokenEvents(none, np.empty(0), none)
+    return Run([[] for _ in range(batch)], events, doubts={NEVER_TOGETHER: why})

@@ -37,6 +37,10 @@ class InterpretedPlatform(CpuPlatform):  # type: ignore[misc]
         vllm_config.kernel_config.enable_jit_warmup = False
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_interpreted.communicator.Communicator"
+
+    @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> Any:
         if selected_backend != AttentionBackendEnum.TRITON_ATTN:
             return super().get_attn_backend_cls(selected_backend, *args, **kwargs)
