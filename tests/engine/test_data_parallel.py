@@ -70,10 +70,11 @@ def test_two_ranks_decode_a_trace_on_real_kv_with_no_prefill(tiny, tmp_path):
 
 @pytest.mark.latest_only
 @pytest.mark.slow
-def test_sigterm_keeps_the_points_and_the_workers_warnings_and_leaves_no_process(tiny, tmp_path):
+def test_expert_parallel_runs_and_sigterm_keeps_its_points_and_warnings(tiny, tmp_path):
     done = kvfill(
-        *("bench", tiny("llama"), *FLAGS, *TIMING, "--context", "40", "--batch", "2,4"),
-        *("--strategy", "tests.support.worried:Worried", "--json", tmp_path / "r.json"),
+        *("bench", tiny("moe"), "--enable-expert-parallel", *FLAGS, *TIMING),
+        *("--context", "40", "--batch", "2,4", "--strategy", "tests.support.worried:Worried"),
+        *("--json", tmp_path / "r.json"),
         before=partial(watch, tmp_path, "context 40, batch 4, run 1"),
     )
     assert done.code == 143, done.err
@@ -81,3 +82,4 @@ def test_sigterm_keeps_the_points_and_the_workers_warnings_and_leaves_no_process
     result = load(tmp_path / "r.json")
     assert ([point.batch for point in result.points], result.complete) == ([2], False)
     assert {"from rank 0", "from the scheduler"} <= set(result.warnings)
+    assert (result.provenance.expert_parallel, result.points[0].prefilled_tokens) == (True, 0)

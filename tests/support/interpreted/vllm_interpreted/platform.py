@@ -38,7 +38,7 @@ class InterpretedPlatform(CpuPlatform):  # type: ignore[misc]
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "vllm_interpreted.communicator.Communicator"
+        return "vllm_interpreted.expert_parallel.Communicator"
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> Any:
