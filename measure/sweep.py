@@ -23,6 +23,8 @@ from kvfill.measure.workload import Workload
 
 # No engine takes more requests than this.
 MAX_BATCH = 1 << 30
+# An answer under this share of the target needs no confirming.
+BEYOND_LUCK = 0.5
 
 
 class Room(NamedTuple):
@@ -145,7 +147,7 @@ class Sweep:
             good, bad = bracket(trials, max_tpot_ms, most)
             if size := next_batch(trials, max_tpot_ms, most):
                 self._measure(mix, min(size * ranks, room.largest_batch))
-            elif good not in confirmed:
+            elif good not in confirmed and trials[good].high_ms > BEYOND_LUCK * max_tpot_ms:
                 # It was chosen for having passed, which luck may have helped it to.
                 confirmed.add(good)
                 self._measure(mix, batches[good], again=True)

@@ -74,7 +74,7 @@ def test_a_real_prefill_is_marked_and_a_target_can_be_out_of_reach(tiny, tmp_pat
     assert [point["prefilled_tokens"] for point in results["points"]] == [299, 4 * 299]
     assert "* Context 300, batch 4: 1196 tokens were really prefilled." in done.out
     assert results["max_batch"] == [
-        {"context": 300, "batch": 0, "tpot_ms": None, "limited_by": "--max-tpot-ms"}
+        {"context": 300, "batch": 0, "tpot_ms": None, "limited_by": "--max-tpot-ms", "mix": None}
     ]
 
 

@@ -130,8 +130,16 @@ def test_the_released_command_lines_and_plugin_still_work(tiny, tmp_path):
         old, new = (json.loads((folder / name).read_text()) for folder in (RELEASED, tmp_path))
         assert shape_of(old) <= shape_of(new)
     old, new = load(RELEASED / "bench.json"), load(tmp_path / "bench.json")
-    for field in ("context", "batch", "timed_steps", "fidelity"):
-        assert [getattr(p, field) for p in new.points] == [getattr(p, field) for p in old.points]
+    # The search has since come to try other batches on its way.
+    ours, theirs = (
+        {
+            (p.context, p.batch, p.timed_steps, p.fidelity)
+            for p in result.points
+            if p.batch in (1, 20)
+        }
+        for result in (new, old)
+    )
+    assert ours == theirs
     assert [found.batch for found in new.max_batch] == [found.batch for found in old.max_batch]
     assert new.provenance.engine_flags == old.provenance.engine_flags
 

@@ -95,7 +95,8 @@ def test_the_search_answers_with_a_measured_point_and_its_real_limit(under_targe
     assert found.batch == min(under_target, fits)
     assert found.tpot_ms == (pytest.approx(found.batch) if found.batch else None)
     assert found.limited_by == ("--max-tpot-ms" if under_target < fits else "the KV cache")
-    assert len(backend.runs) - len(set(backend.runs)) == bool(found.batch)  # the confirmation
+    confirmations = len(backend.runs) - len(set(backend.runs))
+    assert confirmations == (found.batch > (under_target + 0.5) / 2)
     assert result.warnings == []
 
 
