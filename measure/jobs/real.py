@@ -15,8 +15,8 @@ from kvfill.measure.backends.engine_args import EngineFlags
 from kvfill.measure.choices import RealOptions, check_choice, real_options, stitching_of
 from kvfill.measure.config import AUTO, REAL, BenchConfig, EngineConfig, StrategyChoice
 from kvfill.measure.isolation import run_isolated
-from kvfill.measure.jobs.flags import engine_flags_of, set_sweep_defaults
-from kvfill.measure.progress import OnProgress, Progress, ignore
+from kvfill.measure.jobs.flags import set_sweep_defaults
+from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results import Result
 from kvfill.plugins.discovery import PREFILL
 from kvfill.strategies.random import Random
@@ -123,7 +123,8 @@ def _largest_batch(config: BenchConfig) -> int:
 
 
 def _record_on_replica(config: ReplicaConfig, on_progress: OnProgress) -> Starter:
-    flags = engine_flags_of(config, ignore)
+    model = str(config.model) if config.model else None
+    flags = EngineFlags(model, config.engine_flags, can_serve=True)
     set_sweep_defaults(flags)
     size = flags.args.tensor_parallel_size
     if config.over_all_devices:
