@@ -5,6 +5,7 @@ from kvfill.measure.reports.layout import Report, Table, figure, shown
 from kvfill.text import counted
 
 HEADINGS = ("context", "batch", "A TPOT ms", "B TPOT ms", "change", "95% CI", "B is")
+WIDEST_SHOWN = 10  # An interval that reaches +1000% says nothing.
 
 
 def difference_report(result: DiffResult) -> Report:
@@ -15,15 +16,18 @@ def difference_report(result: DiffResult) -> Report:
 
 
 def _row(point: PointChange) -> list[str]:
-    change, verdict = point.change, "not judged"
+    change, interval, verdict = point.change, "-", "not judged"
     if change:
         direction = "slower" if change.estimate > 0 else "faster"
         verdict = direction if change.measurable else "within noise"
+        interval = f"{change.low:+.1%} to {change.high:+.1%}"
+        if not change.measurable and change.high > WIDEST_SHOWN:
+            interval, verdict = "-", "too noisy to tell"
     return [
         *(str(point.mix or point.context), str(point.batch)),
         *(figure(point.before_ms), figure(point.after_ms)),
         f"{point.after_ms / point.before_ms - 1:+.1%}",
-        f"{change.low:+.1%} to {change.high:+.1%}" if change else "-",
+        interval,
         "over the limit" if point.over_limit else verdict,
     ]
 

@@ -54,6 +54,7 @@ def test_the_interval_is_students_for_equal_noise():
         (scaled(1.2), ["--fail-over", "10"], 3, "over the limit"),
         (scaled(1.2), [], 0, "measurably slower at 1 and faster at 0"),
         (scaled(1.05), ["--fail-over", "10%"], 0, "Passed"),
+        ([5, 10, 90], [], 0, "too noisy to tell"),
         (scaled(0.5), ["--fail-over", "0"], 0, "faster"),
         ([9, 12, 16], ["--fail-over", "10"], 0, "could hide a slowdown of over 10% at batch 2"),
     ],
