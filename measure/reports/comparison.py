@@ -16,6 +16,10 @@ VERDICTS: dict[Verdict | None, str] = {
 def comparison_report(result: CompareResult) -> Report:
     judged = {name: run for name, run in result.runs.items() if run.verdict}
     notes = [_findings(name, run) for name, run in judged.items()]
+    if not judged:
+        notes.append(
+            "This result is older than verdicts, and went by estimates: mind the intervals."
+        )
     notes.append(_recommendation(result))
     if result.complete is False:
         notes.insert(0, f"The comparison is not complete: {result.provenance.repeats} rounds ran.")

@@ -158,7 +158,7 @@ def test_compare_counts_experts_and_bad_logits_and_shares_no_cache(tiny, tmp_pat
     arguments = ["compare", tiny("moe"), "--prompts", file, *QUICK, *flags_for("moe")]
     results, done = results_of(tmp_path, *arguments, "--html", tmp_path / "out.html")
     runs = results["runs"]
-    assert list(runs) == ["prefill", "constant", "none", "outliers", "random", "replay"]
+    assert list(runs) == ["prefill", "constant", "none", "outliers", "random", "replay", "real"]
     assert [name for name in runs if runs[name]["token_agreement"] > 0.5] == ["prefill", "replay"]
     assert runs["replay"]["distinct_experts"] == runs["prefill"]["distinct_experts"]
     assert all(2 <= run["distinct_experts"] <= 8 for run in runs.values())
@@ -166,8 +166,9 @@ def test_compare_counts_experts_and_bad_logits_and_shares_no_cache(tiny, tmp_pat
     within = [name for name in runs if runs[name]["within_tolerance"]]
     assert results["recommended"] in (within or [None])
     verdict = f"The cheapest strategy within 5% of real prefill is {results['recommended']!r}."
-    assert done.out.splitlines()[-1].startswith(verdict if within else "No strategy measured")
-    assert (tmp_path / "out.html").read_text().count('src="data:image/svg+xml') == 2
+    assert done.out.splitlines()[-1].startswith(verdict if within else "No strategy ")
+    assert runs["replay"]["hottest_expert_load"] == runs["prefill"]["hottest_expert_load"] > 1
+    assert (tmp_path / "out.html").read_text().count('src="data:image/svg+xml') == 4
 
     huge = ["--strategy", '{"name": "constant", "value": 3e38}', "--strategy", "none"]
     results, _ = results_of(tmp_path, *arguments, *huge)

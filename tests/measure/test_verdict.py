@@ -87,6 +87,10 @@ def test_a_verdict_leads_with_what_differs_and_by_how_much(fields, verdict, find
     assert judged.within_tolerance == {"within": True, "differs": False}.get(verdict)
 
 
+def test_a_result_without_verdicts_says_that_noise_was_not_weighed():
+    assert "mind the intervals" in report_of(RESULT).notes[0]
+
+
 def test_the_hottest_expert_decides_under_expert_parallel():
     judge = Judge(REAL, 0.05, is_moe=True, expert_parallel=True)
     assert judge.judged(changed(CLOSE, hottest_expert_load=7.5)).verdict == "differs"
