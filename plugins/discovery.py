@@ -14,6 +14,8 @@ from kvfill.plugins.strategy import Strategy, StrategyOptions
 
 # `kvfill bench` and `kvfill compare` call a real prefill by this name.
 PREFILL = "prefill"
+# They also take these, unless a plugin has the name.
+AUTO, REAL = "auto", "real"
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,12 @@ def find_strategy(name: str) -> type[Strategy]:
     registry = discover()
     if name in registry.clashes:
         raise StrategyError(registry.clashes[name])
+    if name in (AUTO, REAL) and name not in registry.usable:
+        raise StrategyError(
+            f"{name!r} is for `kvfill bench`, and is not a strategy of the connector. For real "
+            "KV, run `kvfill record MODEL --out DIR`, and give the strategy "
+            '{"name": "replay", "path": "DIR", "on_miss": "stitch"}'
+        )
     if name not in registry.usable:
         unknown = f"unknown strategy {name!r}; installed: {', '.join(registry.usable)}"
         raise StrategyError("; ".join([unknown, *registry.failures]))

@@ -25,7 +25,14 @@ ONLY_FOR_SEVERAL_RANKS = ("enable_dbo", "enable_eplb", "enable_elastic_ep", "all
 
 
 class EngineFlags:
-    def __init__(self, model: str | None, words: Sequence[str], can_serve: bool = False) -> None:
+    def __init__(
+        self,
+        model: str | None,
+        words: Sequence[str],
+        can_serve: bool = False,
+        one_rank: bool = False,
+    ) -> None:
+        """With data parallel, `can_serve` keeps its flags and `one_rank` leaves them out."""
         # With the scheduler in this process, each call is one step and can be timed as one.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         if model and model.startswith((".", "/", "~")) and not Path(model).exists():
@@ -49,10 +56,13 @@ class EngineFlags:
         self.chat, self.server_words = parsed.chat, parsed.server_words
         if self.args.kv_transfer_config is not None:
             raise KVFillError("--kv-transfer-config is set by kvfill; choose with --strategy")
+        self.num_ranks: int = self.args.data_parallel_size
+        if one_rank:
+            self._drop_data_parallel()
         if self.args.data_parallel_size > 1 and not can_serve:
             raise KVFillError(
                 "this command drives one engine, so it cannot take --data-parallel-size; "
-                "`kvfill bench` can"
+                "`kvfill bench` and `kvfill record` can"
             )
         if self.args.data_parallel_size > 1 and self._spans_servers():
             raise KVFillError(
@@ -79,7 +89,7 @@ class EngineFlags:
     def why_values_matter(self, speculates: bool) -> str | None:
         return why_values_matter(self.model_config, speculates)
 
-    def drop_data_parallel(self) -> None:
+    def _drop_data_parallel(self) -> None:
         """Leave one rank, without what only several can use."""
         for name in vars(self.args):
             if name.startswith("data_parallel_") or name in ONLY_FOR_SEVERAL_RANKS:

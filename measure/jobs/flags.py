@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kvfill.measure.backends.engine_args import EngineFlags
-from kvfill.measure.config import BenchConfig, EngineConfig, PromptsConfig
+from kvfill.measure.config import BenchConfig, EngineConfig, PromptsConfig, RecordConfig
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.prompts.files import PromptFile, read_prompt_file
 
@@ -12,7 +12,10 @@ FIT_TO_CACHE = -1  # vLLM's value for "the longest that the cache can hold"
 
 def engine_flags_of(config: EngineConfig, on_progress: OnProgress) -> EngineFlags:
     model = str(config.model) if config.model else None
-    flags = EngineFlags(model, config.engine_flags, can_serve=isinstance(config, BenchConfig))
+    records = isinstance(config, RecordConfig)
+    flags = EngineFlags(model, config.engine_flags, isinstance(config, BenchConfig), records)
+    if records and flags.num_ranks > 1:
+        on_progress(Progress("Recording on one data-parallel rank: its KV suits them all."))
     if flags.left_out:
         names = ", ".join(flags.left_out)
         on_progress(Progress(f"Left out, as only a server's front end has a use for them: {names}"))

@@ -124,12 +124,11 @@ def _largest_batch(config: BenchConfig) -> int:
 
 def _record_on_replica(config: ReplicaConfig, on_progress: OnProgress) -> Starter:
     model = str(config.model) if config.model else None
-    flags = EngineFlags(model, config.engine_flags, can_serve=True)
+    flags = EngineFlags(model, config.engine_flags, one_rank=True)
     set_sweep_defaults(flags)
     size = flags.args.tensor_parallel_size
     if config.over_all_devices:
-        flags.args.tensor_parallel_size *= flags.args.data_parallel_size
-    flags.drop_data_parallel()
+        flags.args.tensor_parallel_size *= flags.num_ranks
 
     from kvfill.measure.backends.in_process import running_engine
     from kvfill.measure.backends.starter import cached_starter

@@ -59,3 +59,9 @@ def random(**options):
 def test_bad_configs_name_the_key_and_what_is_accepted(extra, message):
     with pytest.raises(KVFillError, match=message):
         parse_config(extra)
+
+
+@pytest.mark.parametrize("name", ["real", "auto"])
+def test_the_strategies_of_bench_point_a_server_to_stitching(name):
+    with pytest.raises(KVFillError, match=r'kvfill record MODEL --out DIR.*"on_miss": "stitch"'):
+        parse_config({"strategy": name})

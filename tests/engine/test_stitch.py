@@ -128,7 +128,7 @@ def test_learned_positions_follow_no_rule(tiny, tmp_path):
 
 def test_a_starter_is_recorded_with_no_prompts_and_a_server_stitches_it(tiny, tmp_path):
     def record(count):
-        size = ["--count", count, "--context", 48]
+        size = ["--count", count, "--context", 48, *["--data-parallel-size", 2] * (count == 3)]
         return kvfill("record", tiny("llama"), "--out", tmp_path, *size, *flags_for("llama"))
 
     assert "Recorded 2 prompts" in record(2).out
