@@ -1,7 +1,7 @@
 """Measure decode speed over a grid of context lengths and batch sizes."""
 
 import re
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from kvfill.cli import arguments
@@ -87,11 +87,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _add_server_arguments(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "a running `vllm serve`", "Give its key with --api-key KEY, or as $VLLM_API_KEY."
-    )
+    group = parser.add_argument_group("a running `vllm serve`")
     group.add_argument("--url", help="measure the server at this address; MODEL is then optional")
-    group.add_argument(OUR_KEY_FLAG, dest="api_key", help=SUPPRESS)
+    group.add_argument(
+        OUR_KEY_FLAG,
+        dest="api_key",
+        metavar="KEY",
+        help="its key; beside --url, --api-key KEY says the same (default: $VLLM_API_KEY)",
+    )
     group.add_argument(
         "--recording", metavar="DIR", help="build the prompts from the recording that it replays"
     )

@@ -5,15 +5,19 @@ script, with only the standard library: `python keeper.py FOLDER COMMAND...` als
 """
 
 import ctypes
+import math
 import os
 import select
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 GRACE_SECONDS = 15
+# For Python's resource tracker, which frees vLLM's shared memory once the others have gone.
+LINGER_SECONDS = 2
 PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -28,13 +32,21 @@ def keep(command: list[str]) -> int:
     child.terminate()
     with suppress(subprocess.TimeoutExpired):
         child.wait(GRACE_SECONDS)
+    if child.returncode is not None:
+        _reap(child.pid, LINGER_SECONDS)
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGKILL)
     child.wait()
-    with suppress(ChildProcessError):
-        while True:
-            os.waitpid(-child.pid, 0)
+    _reap(child.pid, math.inf)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def _reap(group: int, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-group, os.WNOHANG)[0]:
+                time.sleep(0.02)
 
 
 def _is_abandoned(within_seconds: float = 0) -> bool:

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -42,6 +43,9 @@ class InterpretedPlatform(CpuPlatform):  # type: ignore[misc]
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> Any:
+        # Every worker comes by here. The top-k kernel needs a loop index that is a tensor, and the
+        # interpreter's is an int, so vLLM's torch version stands in.
+        vars(import_module("vllm.v1.sample.ops.topk_topp_sampler"))["HAS_TRITON"] = False
         if selected_backend != AttentionBackendEnum.TRITON_ATTN:
             return super().get_attn_backend_cls(selected_backend, *args, **kwargs)
         # With one kernel block size, as FlashMLA has, vLLM splits every larger block.
