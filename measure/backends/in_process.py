@@ -110,6 +110,8 @@ class InProcessEngine:
                 None,
                 WRITING_TEMPERATURE,
                 top_k=WRITING_TOP_K,
+                # With top-k alone, vLLM 0.32's CPU sampler fails in a step that has no drafts.
+                top_p=0.9999 if self.info.num_speculative_tokens else 1.0,
                 min_tokens=rest,
                 seed=seed,
             )
@@ -188,7 +190,7 @@ class InProcessEngine:
         output_len: int,
         allowed_token_ids: list[int] | None = None,
         temperature: float = 0,
-        **sampling: int,
+        **sampling: float,
     ) -> Request:
         name = str(next(self._serial))
         params = SamplingParams(
