@@ -1,13 +1,13 @@
 """Fills a worker's cache: from a step's plan, through the strategy, to the writer."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from kvfill.core.cache.resolver import Group, ResolvedGroup, formats_overlay
 from kvfill.core.fill.plan import GroupPlan
-from kvfill.core.fill.resident import DeviceRoom, spare_bytes
+from kvfill.core.fill.resident import DeviceRoom
 from kvfill.core.fill.sources import ValuesSource, build_sources
 from kvfill.core.writer import Targets, Transfer, Writer
 from kvfill.plugins import BankStrategy, Cache, Pages, Strategy
@@ -26,7 +26,7 @@ class Filler:
         strategy: Strategy,
         groups: Sequence[ResolvedGroup],
         cache: Cache,
-        spare_bytes: Callable[[torch.device], int] = spare_bytes,
+        unbudgeted_share: float = 1.0,
     ) -> None:
         self._groups = {group.group.index: group for group in groups if group.layers}
         if self._groups:
@@ -35,7 +35,7 @@ class Filler:
         written = list(self._groups.values()) if strategy.writes else []
         targets = [Targets([layer.view]) for group in written for layer in group.layers]
         self.writer = Writer(targets, from_host=not isinstance(strategy, BankStrategy))
-        room = DeviceRoom(spare_bytes)
+        room = DeviceRoom(unbudgeted_share)
         self._sources = build_sources(strategy, written, self.writer, room) if written else {}
 
     def fill(self, plans: Iterable[GroupPlan]) -> int:

@@ -1,6 +1,6 @@
 """The sources for a recording's pages: exact, tiled and stitched."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -52,11 +52,13 @@ def recorded_sources(
     room: DeviceRoom,
 ) -> dict[int, RecordedSource]:
     stitchers = {each.group.index: _stitchers(each, recorded, writer) for each in groups}
-    # The stream has first call on the device's memory, as nearly every byte is read from it.
+    # The stream has first call on the device's memory.
     stream_devices: dict[Stitcher, torch.device] = {}
+    taken: Counter[torch.device] = Counter()
     for stitcher in (stitcher for of_group in stitchers.values() for stitcher in of_group):
         device = stitcher.targets.device
-        fits = room.take(device, stitcher.stream_bytes)
+        fits = taken[device] + stitcher.stream_bytes <= room.for_stream(device)
+        taken[device] += stitcher.stream_bytes * fits
         stream_devices[stitcher] = device if fits else HOST
     stream_bytes = sum(stitcher.stream_bytes for stitcher in stream_devices)
     if any(device != stitcher.targets.device for stitcher, device in stream_devices.items()):
@@ -72,7 +74,9 @@ def recorded_sources(
     for resolved in groups:
         device, of_group = resolved.layers[0].view.device, stitchers[resolved.group.index]
         if device not in files:
-            most_bytes = min(room.left(device), recorded.bank_bytes - stream_bytes)
+            most_bytes = min(
+                room.for_files(device) - taken[device], recorded.bank_bytes - stream_bytes
+            )
             files[device] = RecordedFiles(recorded, device, most_bytes)
         for stitcher in of_group:
             stitcher.start(files[device], stream_devices[stitcher])
@@ -81,7 +85,8 @@ def recorded_sources(
         )
     for device in files.keys() - {HOST}:
         logger.info(
-            "%d of %d recorded prompts are kept on %s, in %d MiB. Others are staged from the host.",
+            "%d of %d recorded prompts are kept on %s, in %d MiB. The rest are staged, unless a "
+            "lower --gpu-memory-utilization and a larger bank_mib make room.",
             files[device].num_resident,
             len(recorded.manifest.prompts),
             device,

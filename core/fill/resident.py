@@ -1,37 +1,36 @@
 """Keeps a recording's first files on the device, so that only the others are staged."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 
 from kvfill.core.recording.raw_pages import RawPages
 from kvfill.core.writer import Buffers, Targets, Transfer
 
+# Half of the least that vLLM keeps free beyond its steps' peak, where it takes a whole device.
+FROM_MARGIN_BYTES = 512 << 20
 
+
+@dataclass(frozen=True)
 class DeviceRoom:
     """Device memory for what replay keeps. vLLM drew up its budget before the connector existed."""
 
-    def __init__(self, spare_bytes: Callable[[torch.device], int]) -> None:
-        self._spare_bytes = spare_bytes
-        self._left: dict[torch.device, int] = {}
+    unbudgeted_share: float = 1.0
 
-    def left(self, device: torch.device) -> int:
-        if device not in self._left:
-            self._left[device] = self._spare_bytes(device)
-        return self._left[device]
+    def for_files(self, device: torch.device) -> int:
+        """Half of what vLLM leaves alone. Of what is free now, its graphs and steps need most."""
+        free, total = _free_and_total(device)
+        return min(free // 4, int(total * self.unbudgeted_share / 2))
 
-    def take(self, device: torch.device, num_bytes: int) -> bool:
-        fits = num_bytes <= self.left(device)
-        self._left[device] -= num_bytes * fits
-        return fits
+    def for_stream(self, device: torch.device) -> int:
+        """Nearly every stitched byte is read from it, so it may take of vLLM's margin too."""
+        free, _ = _free_and_total(device)
+        return max(self.for_files(device), min(free * 2 // 3, FROM_MARGIN_BYTES))
 
 
-def spare_bytes(device: torch.device, unbudgeted_share: float = 1.0) -> int:
-    """Half of what vLLM leaves alone. Of what is free now, its graphs and steps need most."""
-    if device.type != "cuda":
-        return 0
-    free, total = torch.cuda.mem_get_info(device)
-    return min(free // 4, int(total * unbudgeted_share / 2))
+def _free_and_total(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.mem_get_info(device) if device.type == "cuda" else (0, 0)
 
 
 class RecordedFiles:

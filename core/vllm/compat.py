@@ -113,6 +113,16 @@ def _knows_every_spec(group: Any, vllm_config: VllmConfig, kv_cache_config: KVCa
     )
 
 
+def unbudgeted_share(vllm_config: VllmConfig) -> float:
+    """Of a device's memory. With an extensible cache, vLLM by default leaves none."""
+    cache = vllm_config.cache_config
+    if cache.kv_cache_memory_bytes:  # vLLM then has no budget as a share of the device.
+        return 1.0
+    return 1 - float(
+        getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization)
+    )
+
+
 def state_alignment(spec: KVCacheSpec) -> int:
     return int(getattr(spec, "state_alignment", 1))
 

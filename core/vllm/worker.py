@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,16 +10,15 @@ from kvfill.core.cache.resolver import ResolvedGroup
 from kvfill.core.config import FillConfig
 from kvfill.core.fill.filler import Filler
 from kvfill.core.fill.plan import GroupPlan
-from kvfill.core.fill.resident import spare_bytes
 from kvfill.core.fill.startup import filled_at_startup, report_groups
 from kvfill.core.fill.stopwatch import Stopwatch
+from kvfill.core.vllm.compat import unbudgeted_share
 from kvfill.core.vllm.identity import identity
 from kvfill.core.vllm.layers import worker_rank
 from kvfill.core.vllm.metrics import FillStats
 from kvfill.plugins import Cache
 
 if TYPE_CHECKING:
-    import torch
     from vllm.config import VllmConfig
 
 
@@ -31,13 +30,6 @@ def describe_cache(vllm_config: VllmConfig, groups: Sequence[ResolvedGroup]) -> 
     )
 
 
-def _spare_bytes(vllm_config: VllmConfig) -> Callable[[torch.device], int]:
-    cache = vllm_config.cache_config
-    if cache.kv_cache_memory_bytes:  # vLLM then has no budget as a share of the device.
-        return spare_bytes
-    return partial(spare_bytes, unbudgeted_share=1 - cache.gpu_memory_utilization)
-
-
 class ConnectorWorker:
     """Ready to fill once it is built: the strategy has started, and has passed a dry run."""
 
@@ -45,7 +37,7 @@ class ConnectorWorker:
         self, config: FillConfig, vllm_config: VllmConfig, groups: Sequence[ResolvedGroup]
     ) -> None:
         cache = describe_cache(vllm_config, groups)
-        self._filler = Filler(config.strategy, groups, cache, _spare_bytes(vllm_config))
+        self._filler = Filler(config.strategy, groups, cache, unbudgeted_share(vllm_config))
         self._startup_groups = filled_at_startup(config, [resolved.group for resolved in groups])
         self._stats = FillStats()
         on_gpu = any(layer.view.is_cuda for group in groups for layer in group.layers)

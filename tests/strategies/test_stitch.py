@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 from kvfill.core.fill import resident, stitch
 from kvfill.core.recording.stitching import SINK_TOKENS
-from kvfill.core.vllm import worker
+from kvfill.core.vllm.compat import unbudgeted_share
 from tests.support import groups as kv
 from tests.support import readers
 from tests.support.formats import FORMATS, case, with_modules
 from tests.support.passages import Stitched
 from tests.support.recordings import noise
 from tests.support.replays import receipt_of
-from tests.support.rig import LAYOUTS, POISON
+from tests.support.rig import LAYOUTS, POISON, make_config
 from tests.support.tokens import prompt_of
 
 PASSAGES = [prompt_of(length, length) for length in (100, 91, 120, 113)]
@@ -287,18 +287,34 @@ def test_files_kept_on_the_device_and_small_pieces_give_the_same_bytes(
     expected, none = memory()
     # The stream takes 88 KiB of it first, and a file has 28 to 36.
     room = (88 + 36 * files) << 10
-    monkeypatch.setattr(worker, "spare_bytes", lambda device, unbudgeted_share=1: room)
+    monkeypatch.setattr(resident.DeviceRoom, "for_files", lambda self, device: room)
     monkeypatch.setattr(stitch, "MOVED_BYTES", 1)
     found, kept = memory()
     assert (none, kept) == (0, files)
     assert torch.equal(found, expected)
 
 
-@pytest.mark.parametrize(("unbudgeted", "expected"), [(0.08, 3.2), (0.01, 0.4), (1, 3.5)])
-def test_the_bank_stays_out_of_vllms_budget(unbudgeted, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (14 * 10**9, 80 * 10**9))
-    spare = resident.spare_bytes(torch.device("cuda:0"), unbudgeted)
-    assert spare == pytest.approx(expected * 10**9)
+@pytest.mark.parametrize(
+    ("cache", "free_gib", "for_files", "for_stream"),
+    [
+        ({"gpu_memory_utilization": 0.9}, 20, 4, 4),
+        ({"gpu_memory_utilization": 0.9}, 12, 3, 3),
+        ({"gpu_memory_utilization": 0.99}, 6, 0.4, 0.5),
+        ({"kv_cache_memory_bytes": 1 << 30}, 40, 10, 10),
+        ({}, 20, 3.2, 3.2),
+        pytest.param(
+            {"enable_extensible_kv_cache": True}, 1, 0, 0.5, marks=pytest.mark.latest_only
+        ),
+    ],
+)
+def test_the_bank_stays_out_of_vllms_budget(cache, free_gib, for_files, for_stream, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib << 30, 80 << 30))
+    config, device = make_config(), torch.device("cuda:0")
+    for name, value in cache.items():
+        setattr(config.cache_config, name, value)
+    room = resident.DeviceRoom(unbudgeted_share(config))
+    found = room.for_files(device) / 2**30, room.for_stream(device) / 2**30
+    assert found == pytest.approx((for_files, for_stream))
 
 
 def test_launches_are_as_many_for_256_requests_as_for_one(stitched):
