@@ -85,7 +85,7 @@ def recorded_sources(
         )
     for device in files.keys() - {HOST}:
         logger.info(
-            "%d of %d recorded prompts are kept on %s, in %d MiB. The rest are staged, unless a "
+            "%d of %d recorded prompts are kept on %s, in %d MiB. Any others are staged, unless a "
             "lower --gpu-memory-utilization and a larger bank_mib make room.",
             files[device].num_resident,
             len(recorded.manifest.prompts),
