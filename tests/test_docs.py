@@ -40,6 +40,8 @@ def test_each_config_is_valid(snippet, monkeypatch):
 def test_each_command_is_valid(command, monkeypatch, tmp_path):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/format-1", tmp_path / "work"))
     Path("serve.yaml").write_text("model: MODEL\nport: 8000\n")
+    for name in ("before.json", "after.json"):
+        shutil.copy(ROOT / "tests/data/release-0.1.0/bench.json", name)
     arguments = with_model_first(shlex.split(command, comments=True))
     args, unknown = build_parser().parse_known_args(arguments)
     if "engine_flags" not in args:

@@ -6,13 +6,16 @@ import pytest
 import torch
 
 from kvfill.core.recording.reader import Recording
-from kvfill.measure import load
+from kvfill.measure import BenchConfig, load
 from kvfill.measure.choices import stitching_of
+from kvfill.measure.jobs.bench import run_bench
 from kvfill.measure.passages import passage_prompts
+from kvfill.measure.progress import ignore
 from tests.support import drafters
-from tests.support.engines import NGRAM, flags_for, generate, write_prompts
+from tests.support.engines import NGRAM, flags_for, write_prompts
 from tests.support.installed import INTERPRETED
 from tests.support.processes import ROOT, in_process, kvfill
+from tests.support.servers import serving
 from tests.support.tokens import prompt_of
 
 pytestmark = pytest.mark.engine
@@ -126,7 +129,9 @@ def test_learned_positions_follow_no_rule(tiny, tmp_path):
     assert Recording(tmp_path).manifest.rotary == []
 
 
-def test_a_starter_is_recorded_with_no_prompts_and_a_server_stitches_it(tiny, tmp_path):
+def test_a_starter_is_recorded_with_no_prompts_and_a_server_stitches_it(
+    tiny, tmp_path, tmp_path_factory
+):
     def record(count):
         size = ["--count", count, "--context", 48, *["--data-parallel-size", 2] * (count == 3)]
         return kvfill("record", tiny("llama"), "--out", tmp_path, *size, *flags_for("llama"))
@@ -135,10 +140,11 @@ def test_a_starter_is_recorded_with_no_prompts_and_a_server_stitches_it(tiny, tm
     assert "Recorded 1 prompt; " in record(3).out
     assert [prompt.tokens for prompt in Recording(tmp_path).manifest.prompts] == [48] * 3
     extra = {"strategy": {"name": "replay", "path": str(tmp_path), "on_miss": "stitch"}}
-    ((_, cached, receipt),) = in_process(
-        generate, tiny("llama"), extra, [prompt_of(3000)], block_size=32
-    )
-    assert (cached, receipt["fidelity"]) == (2999, "stitched")
+    with serving(tiny("llama"), extra, tmp_path_factory.mktemp("server")) as server:
+        sweep = {"contexts": [(500, 3000)], "batches": [3], "output_len": 16, "repeats": 1}
+        result = run_bench(BenchConfig(url=server.url, recording=tmp_path, **sweep), ignore)
+    assert (result.points[0].fidelity, result.points[0].prefilled_tokens) == ("stitched", 0)
+    assert not any("--recording" in warning for warning in result.warnings)
 
 
 def bench(model, tmp_path, *flags):
