@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import writer_only
 from benchmarks.measuring import calls_in, median_seconds, print_headings, print_row, with_peak_mib
-from benchmarks.workloads import SHAPES, Workload
+from benchmarks.workloads import ALL_SHAPES, SHAPES, Workload
 from kvfill.core.writer.writer import HOST, proven_kernel
 
 STRATEGIES = ["constant", "random", "replay", "stitch", "none"]
@@ -66,7 +66,7 @@ def measure(workload, strategy, fillers, peer, repeats, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:-1])
+    parser.add_argument("--shapes", nargs="+", choices=ALL_SHAPES, default=list(SHAPES))
     parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=DEFAULT_STRATEGIES)
     parser.add_argument("--requests", nargs="+", type=int, default=[1, 64, 256])
     parser.add_argument("--layout", choices=["LBHNC", "LBNHC"], default="LBHNC")
@@ -100,8 +100,8 @@ def main():
     )
     for shape in args.shapes:
         for requests in args.requests:
-            mib = SHAPES[shape].mib_for(requests * args.tokens) if args.tokens else args.mib
-            workload = Workload(SHAPES[shape], requests, mib, args.layout, device)
+            mib = ALL_SHAPES[shape].mib_for(requests * args.tokens) if args.tokens else args.mib
+            workload = Workload(ALL_SHAPES[shape], requests, mib, args.layout, device)
             for strategy in args.strategies:
                 with tempfile.TemporaryDirectory() as scratch:
                     row = measure(workload, strategy, fillers, peer, args.repeats, Path(scratch))

@@ -37,9 +37,9 @@ SHAPES = {
     "mamba-hybrid": Shape(
         4, 64, 8, 128, 128, (((3, 1024), torch.bfloat16), ((15, 64, 64), torch.float32))
     ),
-    # So small that 256 long contexts fit in a small machine's memory.
-    "one-head": Shape(1, 64, 1, 64, 64),
 }
+# With one so small that 256 long contexts fit in a small machine's memory.
+ALL_SHAPES = SHAPES | {"one-head": Shape(1, 64, 1, 64, 64)}
 
 
 class Workload:
