@@ -65,7 +65,12 @@ def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
         folder.flush()
         on_progress(Progress("Checking a replay against a real prefill"))
         # The new files were hashed as they were written, and the others as they were kept.
-        choice = {"name": Replay.name, "path": str(folder.folder), "verify": False}
+        choice = {
+            "name": Replay.name,
+            "path": str(folder.folder),
+            "on_miss": "prefill",
+            "verify": False,
+        }
         agrees = ExactnessCheck(engine, sample_of(prompts)).agrees(choice)
         warnings_found = [*engine.warnings(), *caveats.of_exactness("The recording", agrees)]
         return RecordResult(
