@@ -5,6 +5,7 @@ import gc
 import re
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
@@ -27,14 +28,14 @@ def calls_in(step):
 
 def median_seconds(steps, repeats, device):
     """Each step's median wall time, until the device is done. They take turns, to share noise."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    finish = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     times = {name: [] for name in steps}
     for _ in range(repeats + 1):
         for name, step in steps.items():
-            wait()
+            finish()
             started = time.perf_counter()
             step()
-            wait()
+            finish()
             times[name].append(time.perf_counter() - started)
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
@@ -50,6 +51,18 @@ def with_peak_mib(action, device):
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _status_mib("VmRSS") - _status_mib("RssFile")
     return action(), max(0.0, _status_mib("VmHWM") - _status_mib("RssFile") - before)
+
+
+def with_sampled_peak_mib(action):
+    """For an action that unmaps its files again, which the kernel's own peak would count."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    before = peak = _status_mib("RssAnon")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(action)
+        while not wait([running], timeout=0.005).done:
+            peak = max(peak, _status_mib("RssAnon"))
+    return running.result(), peak - before
 
 
 def _status_mib(field):

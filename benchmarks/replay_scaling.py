@@ -9,7 +9,13 @@ from pathlib import Path
 import torch
 
 from benchmarks import fillers
-from benchmarks.measuring import median_seconds, print_headings, print_row, with_peak_mib
+from benchmarks.measuring import (
+    median_seconds,
+    print_headings,
+    print_row,
+    with_peak_mib,
+    with_sampled_peak_mib,
+)
 from benchmarks.workloads import SHAPES, Shape, Workload
 from kvfill.core.config import build_strategy
 from kvfill.core.recording.convert import Conversion
@@ -65,7 +71,7 @@ def convert(folder):
     def to_two_ranks_and_blocks_of_32():
         return timed(lambda: Conversion(Recording(folder), 2, 32).write(folder.with_name("out")))
 
-    (_, seconds), memory = with_peak_mib(to_two_ranks_and_blocks_of_32, HOST)
+    (_, seconds), memory = with_sampled_peak_mib(to_two_ranks_and_blocks_of_32)
     return seconds, memory
 
 
