@@ -36,17 +36,29 @@ def timed(action):
     return action(), time.perf_counter() - started
 
 
-def measure(shape, prompts, mib):
-    torch.set_num_threads(1)
-    proven_kernel(HOST)
-    workload = Workload(shape, prompts, mib, "LBHNC", HOST)
+def alone(function, *arguments):
+    """In a process of its own, so that it reuses no memory that something else has freed."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, torch.set_num_threads, (1,)) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def measure(case):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "recording")
-        fillers.record(workload, folder)
-        return [prompts, workload.num_bytes >> 20, *replay(workload, folder), *convert(folder)]
+        sizes = alone(record, case, folder)
+        return [*sizes, *alone(replay, case, folder), *alone(convert, folder)]
 
 
-def replay(workload, folder):
+def record(case, folder):
+    workload = Workload(*case, "LBHNC", HOST)
+    fillers.record(workload, folder)
+    return case[1], workload.num_bytes >> 20
+
+
+def replay(case, folder):
+    proven_kernel(HOST)
+    workload = Workload(*case, "LBHNC", HOST)
     choice = {"name": "replay", "path": str(folder)}
 
     def start_and_step():
@@ -83,9 +95,7 @@ def main():
     for name, cases in CASES.items():
         rows = []
         for case in cases:
-            # A process each, so that none reuses memory that another has freed.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                rows.append(pool.submit(measure, *case).result())
+            rows.append(measure(case))
             print_row(name, *rows[-1][:2], *(f"{value:.1f}" for value in rows[-1][2:]))
         print_row("ratio", *(f"{b / a:.1f}x" if a else "-" for a, b in zip(*rows, strict=True)))
 
