@@ -1,6 +1,10 @@
 """What only the latest engine can run without a GPU: its model runner and the GPU's kernels."""
 
+import sys
+from pathlib import Path
+
 import pytest
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from kvfill import plugins
 from kvfill.core.recording.reader import Recording
@@ -25,6 +29,11 @@ def describe_engine(model, flags):
 
     with started(model, flags) as engine:
         return engine.on_workers(classes_in)[0], engine.config.scheduler_config.async_scheduling
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="only the interpreted engine is held to AVX2")
+def test_the_engine_shares_no_compiled_loops_with_one_of_another_vector_width():
+    assert Path(cache_dir()).is_relative_to(Path(sys.prefix).resolve())
 
 
 def test_the_engine_has_the_gpus_v2_runner_and_schedules_asynchronously(tiny):
