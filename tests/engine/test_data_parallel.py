@@ -83,3 +83,36 @@ def test_expert_parallel_runs_and_sigterm_keeps_its_points_and_warnings(tiny, tm
     assert ([point.batch for point in result.points], result.complete) == ([2], False)
     assert {"from rank 0", "from the scheduler"} <= set(result.warnings)
     assert (result.provenance.expert_parallel, result.points[0].prefilled_tokens) == (True, 0)
+
+
+def fail_on_one_ranks_devices():
+    """As a model does whose experts fit only when they are spread."""
+    from kvfill.errors import EngineError
+    from kvfill.measure.jobs import real
+
+    run_isolated = real.run_isolated
+
+    def failing(job, config, on_progress):
+        if not config.over_all_devices:
+            raise EngineError("the engine ran out of memory")
+        return run_isolated(job, config, on_progress)
+
+    real.run_isolated = failing
+
+
+@pytest.mark.latest_only
+@pytest.mark.slow
+def test_experts_too_large_for_one_rank_are_recorded_on_all_and_converted(tiny, tmp_path):
+    auto = json.dumps({"name": "auto", "passages": 2, "passage_tokens": 48})
+    done = kvfill(
+        *("bench", tiny("moe"), "--enable-expert-parallel", *FLAGS, *TIMING, "--strategy", auto),
+        *("--context", "150", "--batch", "2", "--json", tmp_path / "r.json"),
+        before=fail_on_one_ranks_devices,
+    )
+    assert done.code == 0, done.err
+    assert "Trying all of them" in done.err
+    result = load(tmp_path / "r.json")
+    assert [(point.fidelity, point.prefilled_tokens) for point in result.points] == [
+        ("stitched", 0)
+    ]
+    assert result.provenance.expert_parallel
