@@ -41,12 +41,13 @@ test-engines:
 	$(MAKE) test-engine-latest
 
 test-engine: $(ENGINE)/has-tools
-	$(ENGINE)/bin/pytest -q tests/engine
+	$(ENGINE)/bin/pytest -q tests/engine -m "not very_slow"
 
 test-engine-latest: $(LATEST)/has-kvfill
 	$(LATEST)/bin/pytest -q tests/engine -m "not slow"
 
-test-slow: $(LATEST)/has-kvfill
+test-slow: $(ENGINE)/has-tools $(LATEST)/has-kvfill
+	$(ENGINE)/bin/pytest -q tests/engine -m very_slow
 	$(LATEST)/bin/pytest -q tests/engine -m slow
 
 test-unit: $(ENGINE)/has-tools

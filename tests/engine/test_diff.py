@@ -9,6 +9,7 @@ from tests.support.processes import kvfill
 pytestmark = pytest.mark.engine
 
 
+@pytest.mark.very_slow
 def test_diff_passes_a_second_run_and_fails_four_times_the_layers(tiny, tmp_path):
     grid = ["--context", "100", "--batch", "1,4", "--output-len", "16", "--repeats", "8"]
     for name, layers in (("a", 8), ("again", 8), ("deep", 32)):

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.engine
 
 @pytest.mark.both_engines
 @pytest.mark.slow
+@pytest.mark.very_slow
 def test_real_weights_decode_without_a_prefill_and_a_seed_repeats_in_any_order():
     prompts = [prompt_of(2000), prompt_of(300, 1)]
 

@@ -1,6 +1,7 @@
 """Recorded and replayed, against a real prefill."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -55,6 +56,7 @@ def test_replay_gives_real_prefills_tokens(name, tiny, tmp_path):
 
 @pytest.mark.both_engines
 @pytest.mark.slow
+@pytest.mark.very_slow
 def test_replay_gives_real_prefills_tokens_with_real_weights(tmp_path):
     assert_replay_equals_prefill(
         SMOLLM, SMOLLM_FLAGS + CHUNKED, PROMPTS[1:], tmp_path, ["constant"]
@@ -70,13 +72,23 @@ def run_with_spawned_workers(*arguments):
     return record_and_run(*arguments)
 
 
+def run_traced(*arguments):
+    del os.environ["TORCHDYNAMO_DISABLE"]
+    return record_and_run(*arguments)
+
+
 @pytest.mark.both_engines
 @pytest.mark.parametrize(
     ("parallel", "run"),
     [
         pytest.param(["-tp", "2"], record_and_run, id="tensor", marks=pytest.mark.latest_only),
-        pytest.param(["-tp", "2"], run_with_spawned_workers, id="spawned", marks=pytest.mark.slow),
-        pytest.param(PIPELINE, record_and_run, id="pipeline"),
+        pytest.param(
+            ["-tp", "2"],
+            run_with_spawned_workers,
+            id="spawned",
+            marks=[pytest.mark.slow, pytest.mark.very_slow],
+        ),
+        pytest.param(PIPELINE, run_traced, id="pipeline"),
     ],
 )
 def test_every_strategy_runs_on_two_ranks(parallel, run, tiny, tmp_path):

@@ -6,6 +6,8 @@ import multiprocessing
 import shutil
 
 from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
+from vllm.v1.engine import coordinator, utils
 from vllm.v1.executor import multiproc_executor
 
 MODULES = [
@@ -15,18 +17,25 @@ MODULES = [
     "vllm.entrypoints.cli.serve",
 ]
 # With a GPU, these could start CUDA, which a fork does not survive.
-if not shutil.which("nvidia-smi"):
+HAS_GPU = bool(shutil.which("nvidia-smi"))
+if not HAS_GPU:
     MODULES += [
         "kvfill.core.writer.cpu_kernel",
         "vllm.v1.worker.cpu_worker",
         "vllm.model_executor.layers.quantization.online.base",
         "vllm.model_executor.models.llama",
     ]
-    # vLLM would import itself anew to look at each architecture, and again in each worker.
+    # vLLM would import itself anew to look at each architecture, and again in each process.
     registry._run_in_subprocess = lambda function: function()
-    multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+    for starter in (multiproc_executor, coordinator, utils):
+        starter.get_mp_context = lambda: multiprocessing.get_context("fork")
 for module in MODULES:
     importlib.import_module(module)
+
+# The CPU build would search every module for its kernels as each worker starts.
+if not HAS_GPU and hasattr(current_platform, "register_triton_kernel_overrides"):
+    current_platform.register_triton_kernel_overrides()
+    current_platform.register_triton_kernel_overrides = lambda: None
 
 # An engine collects garbage seven times, and would walk all of these modules each time.
 gc.freeze()

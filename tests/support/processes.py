@@ -14,6 +14,7 @@ ENGINE_ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CPU_SIM_MULTI_NUMA": "0",  # Being set, it lets 0.35's ranks share a NUMA node.
+    "TORCHDYNAMO_DISABLE": "1",  # Even an eager engine would compile some small functions.
     "VLLM_HOST_IP": "127.0.0.1",
     "PYTHONPATH": str(ROOT),
 }
