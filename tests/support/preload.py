@@ -33,7 +33,7 @@ for module in MODULES:
     importlib.import_module(module)
 
 # The CPU build would search every module for its kernels as each worker starts.
-if not HAS_GPU and hasattr(current_platform, "register_triton_kernel_overrides"):
+if not HAS_GPU:
     current_platform.register_triton_kernel_overrides()
     current_platform.register_triton_kernel_overrides = lambda: None
 
