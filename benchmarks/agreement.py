@@ -9,13 +9,13 @@ from pathlib import Path
 
 from benchmarks.measuring import print_headings, print_row
 from kvfill.log import WarningCollector
-from kvfill.measure.backends.engine_args import EngineFlags
-from kvfill.measure.backends.server.backend import Server
-from kvfill.measure.backends.server.client import Client
-from kvfill.measure.intervals import paired_change, relative_margin
+from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.server.backend import Server
+from kvfill.measure.engines.server.client import Client
 from kvfill.measure.progress import ignore
-from kvfill.measure.timing import time_run
-from kvfill.measure.workload import Workload
+from kvfill.measure.stats.intervals import paired_change, relative_margin
+from kvfill.measure.stats.timer import time_run
+from kvfill.measure.workload.requests import Workload
 from tests.support.engines import SMOLLM, SMOLLM_FLAGS, flags_for
 from tests.support.servers import serving
 
@@ -39,7 +39,7 @@ def by_vllm(server, folder):
 def measure(folder):
     with serving(SMOLLM, {"strategy": "random"}, folder, *SMOLLM_FLAGS) as server:
         flags = EngineFlags(SMOLLM, flags_for("llama", *SMOLLM_FLAGS))
-        from kvfill.measure.backends.in_process import running_engine
+        from kvfill.measure.engines.local.engine import running_engine
 
         with running_engine(flags, "random", WarningCollector(), ignore) as engine:
             client = Server(Client(server.url, None, 60), None, WarningCollector())

@@ -9,14 +9,14 @@ from benchmarks.measuring import print_headings, print_row
 from benchmarks.real_text import texts
 from kvfill.core.recording.reader import Recording
 from kvfill.log import WarningCollector
-from kvfill.measure.backends.engine_args import EngineFlags
-from kvfill.measure.backends.in_process import running_engine
-from kvfill.measure.backends.probes import run_probed
-from kvfill.measure.backends.starter import cached_starter
-from kvfill.measure.choices import RealOptions, stitching_of
-from kvfill.measure.passages import passage_prompts
+from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.local.engine import running_engine
+from kvfill.measure.engines.local.probes import run_probed
+from kvfill.measure.fills.choice import RealOptions, stitching_of
+from kvfill.measure.fills.starter import cached_starter
 from kvfill.measure.progress import ignore
-from kvfill.measure.workload import Workload
+from kvfill.measure.workload.passages import passage_prompts
+from kvfill.measure.workload.requests import Workload
 
 FLAGS = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "4G"]
 BATCH, OUTPUT_LEN = 8, 32

@@ -12,13 +12,13 @@ from pathlib import Path
 from benchmarks.measuring import print_headings, print_row
 from kvfill.log import WarningCollector
 from kvfill.measure import BenchConfig
-from kvfill.measure.backends.engine_args import EngineFlags
-from kvfill.measure.backends.in_process import running_engine
-from kvfill.measure.backends.provenance import provenance_of
+from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.local.engine import running_engine
+from kvfill.measure.engines.provenance import provenance_of
 from kvfill.measure.progress import ignore
-from kvfill.measure.results import BenchProvenance
-from kvfill.measure.sweep import Sweep
-from kvfill.measure.workload import Workload
+from kvfill.measure.results.models import BenchProvenance
+from kvfill.measure.sweep.grid import Sweep
+from kvfill.measure.workload.requests import Workload
 from tests.support.known_clock import FLAGS, Device
 
 TINY_LLAMA = Path(__file__).parents[1] / "tests/data/tiny-models/llama.json"

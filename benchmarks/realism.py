@@ -16,12 +16,12 @@ from kvfill.core.recording.page_file import token_bytes
 from kvfill.core.recording.reader import Recording
 from kvfill.core.recording.stitching import Stitching
 from kvfill.log import WarningCollector
-from kvfill.measure.backends.engine_args import EngineFlags
-from kvfill.measure.backends.in_process import running_engine
-from kvfill.measure.backends.starter import cached_starter
-from kvfill.measure.choices import RealOptions, replay_of, stitching_of
-from kvfill.measure.passages import DEFAULT_BANK_MIB, passage_prompts
+from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.local.engine import running_engine
+from kvfill.measure.fills.choice import RealOptions, replay_of, stitching_of
+from kvfill.measure.fills.starter import cached_starter
 from kvfill.measure.progress import ignore
+from kvfill.measure.workload.passages import DEFAULT_BANK_MIB, passage_prompts
 from kvfill.plugins import Recording as Passages
 
 FLAGS = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "2G"]

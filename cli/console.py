@@ -12,7 +12,7 @@ from rich.measure import measure_renderables
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from kvfill.measure.engine_log import engine_log
+from kvfill.measure.process.engine_log import engine_log
 from kvfill.measure.progress import Progress
 from kvfill.measure.reports.layout import Table
 from kvfill.text import one_line

@@ -20,7 +20,7 @@ from kvfill.cli.commands import (
     strategies,
 )
 from kvfill.errors import KVFillError
-from kvfill.measure.signals import Terminated, raising_on_termination
+from kvfill.measure.process.signals import Terminated, raising_on_termination
 from kvfill.text import one_line
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130

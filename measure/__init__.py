@@ -3,10 +3,10 @@
 from kvfill.errors import KVFillError
 from kvfill.measure.api import bench, compare, record
 from kvfill.measure.config import BenchConfig, CompareConfig, RecordConfig
-from kvfill.measure.differences import DiffResult, diff
-from kvfill.measure.loading import load
 from kvfill.measure.progress import Progress
-from kvfill.measure.results import BenchResult, CompareResult, Outcome, Point, RecordResult
+from kvfill.measure.results.load import load
+from kvfill.measure.results.models import BenchResult, CompareResult, Outcome, Point, RecordResult
+from kvfill.measure.sweep.diff import DiffResult, diff
 
 __all__ = [
     "BenchConfig",

@@ -1,13 +1,13 @@
 """The public calls. Each runs its engine in a process of its own, and returns once that is gone."""
 
 from kvfill.measure.config import BenchConfig, CompareConfig, RecordConfig
-from kvfill.measure.isolation import run_isolated
 from kvfill.measure.jobs.bench import run_bench
 from kvfill.measure.jobs.compare import run_compare
 from kvfill.measure.jobs.record import run_record
+from kvfill.measure.process.isolation import run_isolated
 from kvfill.measure.progress import OnProgress, ignore
 from kvfill.measure.reports.saving import ResultFiles
-from kvfill.measure.results import BenchResult, CompareResult, RecordResult
+from kvfill.measure.results.models import BenchResult, CompareResult, RecordResult
 
 
 def bench(config: BenchConfig, progress: OnProgress | None = None) -> BenchResult:

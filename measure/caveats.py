@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from kvfill.measure.results import BenchResult, MaxBatch, Outcome, Point, Provenance
-from kvfill.measure.search import Trial
+from kvfill.measure.results.models import BenchResult, MaxBatch, Outcome, Point, Provenance
+from kvfill.measure.stats.search import Trial
 from kvfill.text import counted
 
 # A point whose 95% interval reaches further than this is noisy, unless a precision was given.

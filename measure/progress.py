@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from kvfill.measure.results import BenchResult, CompareResult
+from kvfill.measure.results.models import BenchResult, CompareResult
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from pydantic import BaseModel
 import kvfill.measure
 import kvfill.plugins
 from kvfill.cli.main import build_parser, main, with_model_first
-from kvfill.measure import config, results
-from kvfill.measure.backends.serve_flags import parse_serve_flags
-from kvfill.measure.reports.csv_format import COLUMNS
+from kvfill.measure import config
+from kvfill.measure.engines.serve_flags import parse_serve_flags
+from kvfill.measure.results import models as results
+from kvfill.measure.results.csv import COLUMNS
 from scripts.make_reference import reference
 
 ROOT = Path(__file__).parents[1]

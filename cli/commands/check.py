@@ -70,7 +70,7 @@ def _check_connector(config: dict[str, Any], engine_args: dict[str, Any]) -> boo
     """Whether kvfill is, or is among, the connectors that this config names."""
     from kvfill.core.config import parse_config
     from kvfill.core.recording.preflight import preflight
-    from kvfill.measure.choices import recording_of
+    from kvfill.measure.fills.choice import recording_of
     from kvfill.plugins.options import unknown_key
 
     for key in config:

@@ -5,9 +5,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from kvfill.cli import arguments
-from kvfill.measure.differences import diff
 from kvfill.measure.reports.difference import difference_report
 from kvfill.measure.reports.saving import require_no_input, write_text
+from kvfill.measure.sweep.diff import diff
 
 SLOWER = 3
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from kvfill.cli import arguments
 from kvfill.errors import KVFillError
-from kvfill.measure.loading import load, load_sweep
 from kvfill.measure.reports import report_of
 from kvfill.measure.reports.exports import EXPORTS, Export
 from kvfill.measure.reports.saving import require_no_input, write_text
-from kvfill.measure.results import BenchResult, CompareResult
+from kvfill.measure.results.load import load, load_sweep
+from kvfill.measure.results.models import BenchResult, CompareResult
 
 MAX_RESULTS = 20  # A plot has no more looks to tell them apart by.
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.backends.engine_args import EngineFlags
 from kvfill.measure.config import BenchConfig
+from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.jobs.flags import engine_flags_of, set_sweep_defaults
 from kvfill.measure.progress import OnProgress
 from kvfill.measure.prompts.files import read_prompt_file
 from kvfill.measure.prompts.records import Entry
-from kvfill.measure.results import BenchResult
+from kvfill.measure.results.models import BenchResult
 
 
 def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
@@ -27,8 +27,8 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
 
         return run_bench_on_url(config.url, file, config, on_progress)
 
-    from kvfill.measure.choices import check_choice, waits_for_the_engine
-    from kvfill.measure.jobs.real import settle_for_server, settle_on_engine
+    from kvfill.measure.fills.choice import check_choice, waits_for_the_engine
+    from kvfill.measure.fills.settle import settle_for_server, settle_on_engine
     from kvfill.plugins.discovery import PREFILL
 
     warnings = WarningCollector()
@@ -37,12 +37,12 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
     set_sweep_defaults(flags)
 
     from kvfill.measure.backend import Backend
-    from kvfill.measure.backends.in_process import running_engine
-    from kvfill.measure.backends.provenance import provenance_of
-    from kvfill.measure.backends.server.launch import launched_server
-    from kvfill.measure.sweep import Sweep, bench_provenance
-    from kvfill.measure.traffic import read_requests
-    from kvfill.measure.workload import Workload, longest_context
+    from kvfill.measure.engines.local.engine import running_engine
+    from kvfill.measure.engines.provenance import provenance_of
+    from kvfill.measure.engines.server.launch import launched_server
+    from kvfill.measure.sweep.grid import Sweep, bench_provenance
+    from kvfill.measure.workload.requests import Workload, longest_context
+    from kvfill.measure.workload.trace import read_requests
 
     requests = None
     if file:
@@ -86,7 +86,7 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
 
 
 def _tokenized(flags: EngineFlags, entries: Sequence[Entry]) -> Iterator[list[int]]:
-    from kvfill.measure.prompts.tokenize import Encoder
+    from kvfill.measure.engines.tokenizer import Encoder
 
     vocab, most = flags.model_config.get_vocab_size(), flags.model_config.max_model_len + 1
     with Encoder(flags) as encoder:

@@ -13,17 +13,17 @@ from pathlib import Path
 import kvfill
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.backends.serve_flags import split_options
-from kvfill.measure.backends.server.backend import Server
-from kvfill.measure.backends.server.client import Client, StatusError
 from kvfill.measure.config import AUTO, REAL, BenchConfig
+from kvfill.measure.engines.serve_flags import split_options
+from kvfill.measure.engines.server.backend import Server
+from kvfill.measure.engines.server.client import Client, StatusError
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.prompts.files import PromptFile
 from kvfill.measure.prompts.records import Entry
-from kvfill.measure.results import BenchResult, Provenance
-from kvfill.measure.sweep import Sweep, bench_provenance
-from kvfill.measure.traffic import read_requests
-from kvfill.measure.workload import Workload, longest_context
+from kvfill.measure.results.models import BenchResult, Provenance
+from kvfill.measure.sweep.grid import Sweep, bench_provenance
+from kvfill.measure.workload.requests import Workload, longest_context
+from kvfill.measure.workload.trace import read_requests
 
 UNKNOWN = "unknown"
 # `kvfill.plugins` has these names too, but takes torch to import.
@@ -52,7 +52,7 @@ def run_bench_on_url(
     recording = bank_mib = None
     if config.recording:  # Only this needs torch.
         from kvfill.core.recording.reader import Recording
-        from kvfill.measure.passages import DEFAULT_BANK_MIB
+        from kvfill.measure.workload.passages import DEFAULT_BANK_MIB
 
         recording, bank_mib = Recording(Path(config.recording).expanduser()), DEFAULT_BANK_MIB
 

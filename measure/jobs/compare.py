@@ -6,17 +6,17 @@ from pathlib import Path
 
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.backends.engine_args import EngineFlags
 from kvfill.measure.config import (
     DEFAULT_COMPARE_CONTEXT,
     DEFAULT_COMPARE_COUNT,
     REAL,
     CompareConfig,
 )
+from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.tokenizer import require_count, tokenize
 from kvfill.measure.jobs.flags import engine_flags_of, prompt_file_of
 from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.prompts.tokenize import require_count, tokenize
-from kvfill.measure.results import CompareProvenance, CompareResult
+from kvfill.measure.results.models import CompareProvenance, CompareResult
 from kvfill.text import counted
 
 
@@ -25,8 +25,13 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
     file = prompt_file_of(config, count)
 
     from kvfill.core.recording.folder import RecordingFolder
-    from kvfill.measure.choices import check_choice, choices_to_compare, real_options, replay_of
-    from kvfill.measure.coverage import warn_of_unrecorded
+    from kvfill.measure.fills.choice import (
+        check_choice,
+        choices_to_compare,
+        real_options,
+        replay_of,
+    )
+    from kvfill.measure.fills.unrecorded import warn_of_unrecorded
     from kvfill.plugins.discovery import PREFILL
 
     def say(message: str) -> None:
@@ -50,11 +55,11 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
     lengths = list(map(len, prompts)) if file else [_stitched_length(config, flags)] * count
     say(f"Comparing on {counted(len(lengths), 'prompt')}, as one batch.")
 
-    from kvfill.measure.backends.in_process import running_engine
-    from kvfill.measure.backends.provenance import provenance_of
-    from kvfill.measure.backends.recording import record_prompts
-    from kvfill.measure.comparison import Comparison, require_room
-    from kvfill.measure.jobs.stitched_runs import StitchedRuns
+    from kvfill.measure.comparison.rounds import Comparison, require_room
+    from kvfill.measure.comparison.stitched_runs import StitchedRuns
+    from kvfill.measure.engines.local.engine import running_engine
+    from kvfill.measure.engines.provenance import provenance_of
+    from kvfill.measure.fills.record import record_prompts
 
     with running_engine(flags, PREFILL, warnings, on_progress) as engine, ExitStack() as cleanup:
         require_room(engine, lengths, config.output_len)

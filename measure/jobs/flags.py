@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from kvfill.measure.backends.engine_args import EngineFlags
 from kvfill.measure.config import BenchConfig, EngineConfig, PromptsConfig, RecordConfig
+from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.prompts.files import PromptFile, read_prompt_file
 

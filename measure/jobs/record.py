@@ -9,10 +9,10 @@ from kvfill.measure.config import (
     STARTER_PASSAGES,
     RecordConfig,
 )
+from kvfill.measure.engines.tokenizer import require_count, tokenize
 from kvfill.measure.jobs.flags import FIT_TO_CACHE, engine_flags_of, prompt_file_of
 from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.prompts.tokenize import require_count, tokenize
-from kvfill.measure.results import (
+from kvfill.measure.results.models import (
     RecordResult,
 )
 
@@ -44,10 +44,10 @@ def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
 
     from kvfill.core.recording.folder import RecordingFolder
     from kvfill.measure import caveats
-    from kvfill.measure.backends.exactness import ExactnessCheck, sample_of
-    from kvfill.measure.backends.in_process import running_engine
-    from kvfill.measure.backends.recording import record_prompts
-    from kvfill.measure.backends.starter import write_passages
+    from kvfill.measure.comparison.exactness import ExactnessCheck, sample_of
+    from kvfill.measure.engines.local.engine import running_engine
+    from kvfill.measure.fills.record import record_prompts
+    from kvfill.measure.fills.starter import write_passages
     from kvfill.plugins.discovery import PREFILL
     from kvfill.strategies.replay import Replay
 

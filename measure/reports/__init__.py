@@ -3,7 +3,7 @@
 from kvfill.measure.reports.comparison import comparison_report
 from kvfill.measure.reports.layout import Report
 from kvfill.measure.reports.sweep import sweep_report
-from kvfill.measure.results import BenchResult, CompareResult
+from kvfill.measure.results.models import BenchResult, CompareResult
 
 
 def report_of(result: BenchResult | CompareResult) -> Report:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from kvfill.measure.reports.layout import Report, Table, figure, optional_figure
-from kvfill.measure.results import Change, CompareResult, Outcome, Verdict
+from kvfill.measure.results.models import Change, CompareResult, Outcome, Verdict
 
 VERDICTS: dict[Verdict | None, str] = {
     "within": "is within the tolerance",

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 
 from kvfill.measure.reports.canvas import label_of, new_axes
 from kvfill.measure.reports.layout import figure
-from kvfill.measure.results import CompareResult
+from kvfill.measure.results.models import CompareResult
 
 BAND = "#e4f2e4"
 EXPERT_FIELDS = {

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvfill.errors import KVFillError
-from kvfill.measure.differences import differing
 from kvfill.measure.reports.series import Sweeps, by_series
-from kvfill.measure.results import BenchResult, Point
+from kvfill.measure.results.models import BenchResult, Point
+from kvfill.measure.sweep.diff import differing
 
 VLLM_FILE = "summary.json"
 DYNAMO_FILE = "decode_raw_data.json"

@@ -14,7 +14,7 @@ from kvfill.measure.reports.layout import Table, shown
 from kvfill.measure.reports.series import Sweeps
 from kvfill.measure.reports.sweep import answers, sweep_report
 from kvfill.measure.reports.sweep_plots import sweep_plots
-from kvfill.measure.results import BenchResult, CompareResult, Provenance
+from kvfill.measure.results.models import BenchResult, CompareResult, Provenance
 
 
 def to_html(result: BenchResult | CompareResult) -> str:

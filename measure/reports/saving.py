@@ -12,8 +12,8 @@ from typing import NamedTuple, Self
 from kvfill.errors import KVFillError
 from kvfill.measure.config import BenchConfig, TimingConfig
 from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.reports.csv_format import to_csv
-from kvfill.measure.results import BenchResult, CompareResult
+from kvfill.measure.results.csv import to_csv
+from kvfill.measure.results.models import BenchResult, CompareResult
 
 Render = Callable[[BenchResult | CompareResult], str]
 

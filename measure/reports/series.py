@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from kvfill.measure.results import BenchResult, Point
+from kvfill.measure.results.models import BenchResult, Point
 
 # Each by the name of its configuration.
 Sweeps: TypeAlias = Mapping[str, BenchResult]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvfill.measure.reports.layout import Table, figure, optional_figure
 from kvfill.measure.reports.series import Series, Sweeps, by_series, for_each_device
 from kvfill.measure.reports.sweep import answers
-from kvfill.measure.results import BenchResult, MaxBatch, Point
+from kvfill.measure.results.models import BenchResult, MaxBatch, Point
 from kvfill.text import counted
 
 ANSWER_HEADINGS = (

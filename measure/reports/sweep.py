@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kvfill.measure.reports.layout import Report, Table, figure, optional_figure
-from kvfill.measure.results import BenchResult, MaxBatch, Point, Skipped
+from kvfill.measure.results.models import BenchResult, MaxBatch, Point, Skipped
 from kvfill.text import counted
 
 

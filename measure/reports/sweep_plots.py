@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from kvfill.measure.reports.canvas import label_of, new_axes
 from kvfill.measure.reports.series import Sweeps, by_series, for_each_device
-from kvfill.measure.results import BenchResult, Point
+from kvfill.measure.results.models import BenchResult, Point
 
 MAX_PANELS, MAX_LINES = 8, 20
 MARKERS = "osD^vPX"

@@ -88,7 +88,7 @@ def test_expert_parallel_runs_and_sigterm_keeps_its_points_and_warnings(tiny, tm
 def fail_on_one_ranks_devices():
     """As a model does whose experts fit only when they are spread."""
     from kvfill.errors import EngineError
-    from kvfill.measure.jobs import real
+    from kvfill.measure.fills import settle as real
 
     run_isolated = real.run_isolated
 

@@ -82,9 +82,9 @@ def test_every_ranks_warnings_reach_the_result_with_logging_off(tiny, tmp_path):
 def provenance_with_forced_routing(model):
     """No step is run: vLLM's CPU kernel for MoE refuses simulated routes."""
     from kvfill.log import WarningCollector
-    from kvfill.measure.backends.engine_args import EngineFlags
-    from kvfill.measure.backends.in_process import running_engine
-    from kvfill.measure.backends.provenance import provenance_of
+    from kvfill.measure.engines.flags import EngineFlags
+    from kvfill.measure.engines.local.engine import running_engine
+    from kvfill.measure.engines.provenance import provenance_of
 
     os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
     flags = EngineFlags(str(model), flags_for("moe"))

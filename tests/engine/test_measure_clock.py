@@ -21,7 +21,7 @@ def use_a_virtual_clock(settings):
     """Output processing takes a second by it, so no step can include any unnoticed."""
     from vllm.v1.engine.output_processor import OutputProcessor
 
-    from kvfill.measure.backends import in_process
+    from kvfill.measure.engines.local import engine as in_process
     from tests.support.known_clock import Device, VirtualClock
 
     Device.clock = clock = VirtualClock()

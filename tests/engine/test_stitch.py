@@ -7,10 +7,10 @@ import torch
 
 from kvfill.core.recording.reader import Recording
 from kvfill.measure import BenchConfig, load
-from kvfill.measure.choices import stitching_of
+from kvfill.measure.fills.choice import stitching_of
 from kvfill.measure.jobs.bench import run_bench
-from kvfill.measure.passages import passage_prompts
 from kvfill.measure.progress import ignore
+from kvfill.measure.workload.passages import passage_prompts
 from tests.support import drafters
 from tests.support.engines import NGRAM, flags_for, write_prompts
 from tests.support.installed import INTERPRETED

@@ -10,8 +10,8 @@ import pytest
 from kvfill import measure
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.backends.server import backend
-from kvfill.measure.backends.server.client import Client
+from kvfill.measure.engines.server import backend
+from kvfill.measure.engines.server.client import Client
 from kvfill.measure.jobs.bench import run_bench
 from kvfill.measure.progress import ignore
 from tests.support.engines import NGRAM

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
 from kvfill.measure.backend import BatchShape
-from kvfill.measure.backends.capacity import Capacity
-from kvfill.measure.search import largest_passing
+from kvfill.measure.engines.local.capacity import Capacity
+from kvfill.measure.stats.search import largest_passing
 from tests.support import groups as kv
 from tests.support.rig import Rig
 

@@ -8,10 +8,10 @@ import pytest
 
 from kvfill.cli.main import build_parser, main, with_model_first
 from kvfill.errors import KVFillError
-from kvfill.measure.backends.engine_args import EngineFlags
-from kvfill.measure.backends.provenance import WorkerInfo, hardware
+from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.provenance import WorkerInfo, hardware
+from kvfill.measure.engines.tokenizer import tokenize
 from kvfill.measure.prompts.files import read_prompt_file
-from kvfill.measure.prompts.tokenize import tokenize
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from kvfill.cli.main import main
 from kvfill.errors import KVFillError
-from kvfill.measure.backends.serve_flags import parse_serve_flags
+from kvfill.measure.engines.serve_flags import parse_serve_flags
 from kvfill.measure.prompts import files, json_records, source
 from kvfill.measure.prompts.files import read_prompt_file
 from kvfill.measure.prompts.options import PromptOptions

@@ -6,11 +6,11 @@ import pytest
 
 from kvfill.core.recording.reader import Recording
 from kvfill.errors import KVFillError
-from kvfill.measure.backends.engine_args import EngineFlags
-from kvfill.measure.coverage import warn_of_unrecorded
+from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.tokenizer import require_count, tokenize
+from kvfill.measure.fills.unrecorded import warn_of_unrecorded
 from kvfill.measure.prompts.files import read_prompt_file
 from kvfill.measure.prompts.source import MAX_BYTES
-from kvfill.measure.prompts.tokenize import require_count, tokenize
 from tests.support.recordings import write_recording
 
 LINES = [
@@ -163,7 +163,7 @@ def test_only_the_start_of_a_huge_prompt_is_tokenized(shape, read, encoded):
 
 
 def test_the_tokens_that_are_held_have_a_limit(read, monkeypatch):
-    monkeypatch.setattr("kvfill.measure.prompts.tokenize.MAX_TOKENS", 7)
+    monkeypatch.setattr("kvfill.measure.engines.tokenizer.MAX_TOKENS", 7)
     assert read("\n".join(LINES), count=2) == TOKENS[:2]
     with pytest.raises(KVFillError, match="too many tokens"):
         read(None)

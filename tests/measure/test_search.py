@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kvfill.measure.backend import BatchRefused
 from kvfill.measure.reports.sweep import answers
-from kvfill.measure.search import FAILED, Trial, bracket, largest_passing, next_batch
+from kvfill.measure.stats.search import FAILED, Trial, bracket, largest_passing, next_batch
 from tests.support.scripted import ScriptedBackend, run_of, sweep
 
 CURVES = {

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvfill.measure.backends.server.ranks import lengths_by_rank
-from kvfill.measure.stream_timing import Arrival, steady_window
+from kvfill.measure.engines.server.ranks import lengths_by_rank
+from kvfill.measure.stats.stream_timing import Arrival, steady_window
 
 
 def streams_of(starts, length, tokens_per_chunk=1):

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfill.measure.reports import report_of
-from kvfill.measure.search import largest_passing
-from kvfill.measure.workload import random_prompts
+from kvfill.measure.stats.search import largest_passing
+from kvfill.measure.workload.requests import random_prompts
 from tests.support.scripted import ScriptedBackend, run_of, sweep
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfill.measure.backend import DeviceEvent, DraftEvent
-from kvfill.measure.timing import first_token_ms, time_run
+from kvfill.measure.stats.timer import first_token_ms, time_run
 from tests.support.scripted import run_of
 
 

@@ -8,7 +8,7 @@ import pytest
 from kvfill.errors import KVFillError
 from kvfill.measure.prompts.files import read_prompt_file
 from kvfill.measure.prompts.options import PromptOptions
-from kvfill.measure.traffic import read_requests
+from kvfill.measure.workload.trace import read_requests
 
 
 @pytest.fixture

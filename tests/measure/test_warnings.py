@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from kvfill.log import MAX_WARNINGS, WarningCollector
-from kvfill.measure.backends.in_process import SERVING_WARNINGS
+from kvfill.measure.engines.local.engine import SERVING_WARNINGS
 from kvfill.plugins import logger
 from tests.support.rig import Rig
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from kvfill.core.recording.folder import RecordingFolder
 from kvfill.log import WarningCollector
-from kvfill.measure.backends.engine_args import EngineFlags
-from kvfill.measure.backends.in_process import InProcessEngine
-from kvfill.measure.backends.recording import record_prompts
+from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.local.engine import InProcessEngine
+from kvfill.measure.fills.record import record_prompts
 from kvfill.measure.progress import ignore
 
 

@@ -1,0 +1,1 @@
+"""Each strategy against a real prefill."""

@@ -1,0 +1,127 @@
+"""A model and its engine flags, checked before the engine starts. vLLM is imported only on use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from kvfill.core.vllm.realism import why_values_matter
+from kvfill.core.vllm.requirement import require_vllm
+from kvfill.errors import KVFillError
+from kvfill.measure.engines.serve_flags import parse_serve_flags
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.tokenizers import TokenizerLike
+
+TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken*", "*.tiktoken")
+ONLY_FOR_SEVERAL_RANKS = ("enable_dbo", "enable_eplb", "enable_elastic_ep", "all2all_backend")
+
+
+class EngineFlags:
+    def __init__(
+        self,
+        model: str | None,
+        words: Sequence[str],
+        can_serve: bool = False,
+        one_rank: bool = False,
+    ) -> None:
+        """With data parallel, `can_serve` keeps its flags and `one_rank` leaves them out."""
+        # With the scheduler in this process, each call is one step and can be timed as one.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        if model and model.startswith((".", "/", "~")) and not Path(model).exists():
+            raise KVFillError(f"cannot load the model {model!r}: there is no such folder")
+        require_vllm()
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.renderers.chat_utils import load_chat_template
+
+        try:
+            parsed = parse_serve_flags(model, words)
+            self.args: AsyncEngineArgs = AsyncEngineArgs.from_cli_args(parsed.engine)
+            # What `apply_chat_template` takes beside the messages.
+            self.chat_options: dict[str, Any] = parsed.chat.default_chat_template_kwargs or {}
+            if template := load_chat_template(parsed.chat.chat_template):
+                self.chat_options["chat_template"] = template
+        except KVFillError:
+            raise
+        except Exception as error:
+            raise KVFillError(f"engine flags: {cause_of(error)}") from error
+        self.model, self.shown, self.left_out = parsed.model, parsed.shown, parsed.left_out
+        self.chat, self.server_words = parsed.chat, parsed.server_words
+        if self.args.kv_transfer_config is not None:
+            raise KVFillError("--kv-transfer-config is set by kvfill; choose with --strategy")
+        self.num_ranks: int = self.args.data_parallel_size
+        if one_rank:
+            self._drop_data_parallel()
+        if self.args.data_parallel_size > 1 and not can_serve:
+            raise KVFillError(
+                "this command drives one engine, so it cannot take --data-parallel-size; "
+                "`kvfill bench` and `kvfill record` can"
+            )
+        if self.args.data_parallel_size > 1 and self._spans_servers():
+            raise KVFillError(
+                "kvfill starts all ranks on this machine, behind one port. For several nodes, Ray "
+                "or a load balancer, start `vllm serve` with the connector and give its --url"
+            )
+        folder = Path(self.model)
+        has_tokenizer = any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
+        if folder.is_dir() and not has_tokenizer and self.args.tokenizer is None:
+            self.args.skip_tokenizer_init = True
+        try:
+            self.model_config: ModelConfig = self.args.create_model_config()
+        except Exception as error:
+            raise KVFillError(f"cannot load the model {self.model!r}: {cause_of(error)}") from error
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.args.speculative_config or self.args.spec_method or self.args.spec_model)
+
+    @property
+    def has_dummy_weights(self) -> bool:
+        return bool(self.args.load_format == "dummy")
+
+    def why_values_matter(self, speculates: bool) -> str | None:
+        return why_values_matter(self.model_config, speculates)
+
+    def _drop_data_parallel(self) -> None:
+        """Leave one rank, without what only several can use."""
+        for name in vars(self.args):
+            if name.startswith("data_parallel_") or name in ONLY_FOR_SEVERAL_RANKS:
+                setattr(self.args, name, getattr(type(self.args), name))
+
+    def _spans_servers(self) -> bool:
+        args = self.args
+        return bool(
+            args.data_parallel_size_local not in (None, args.data_parallel_size)
+            or args.data_parallel_backend == "ray"
+            or args.data_parallel_external_lb
+            or args.data_parallel_hybrid_lb
+            or args.data_parallel_multi_port_external_lb
+            or (args.data_parallel_rank, args.data_parallel_start_rank) != (None, None)
+            or args.nnodes > 1
+        )
+
+    @cached_property
+    def tokenizer(self) -> TokenizerLike:
+        from vllm.tokenizers import cached_tokenizer_from_config
+
+        try:
+            tokenizer = cached_tokenizer_from_config(self.model_config)
+        except Exception as error:
+            raise KVFillError(f"cannot load the tokenizer: {cause_of(error)}") from error
+        if tokenizer is None:
+            raise KVFillError("the model has no tokenizer, so prompts need `prompt_token_ids`")
+        return tokenizer
+
+
+def cause_of(error: BaseException) -> str:
+    """The words of an error, without the dump that pydantic wraps around vLLM's messages."""
+    if isinstance(error, ValidationError):
+        return error.errors()[0]["msg"].removeprefix("Value error, ")
+    return str(error) or type(error).__name__

@@ -1,0 +1,252 @@
+"""A vLLM engine in this process, stepped as `vllm serve` steps its engine core.
+
+A server's front end processes the outputs in another process, so here that is not done at all.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.llm_engine import LLMEngine
+
+from kvfill.core.vllm.offline import OfflineConnector, call_connector, offline_transfer_config
+from kvfill.errors import EngineError, KVFillError
+from kvfill.log import WarningCollector
+from kvfill.measure.backend import BatchShape, EngineInfo, Run
+from kvfill.measure.engines.flags import EngineFlags, cause_of
+from kvfill.measure.engines.local.capacity import Capacity
+from kvfill.measure.engines.local.step_log import StepLog
+from kvfill.measure.progress import OnProgress, Progress, warning_notice
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine import EngineCoreOutputs
+    from vllm.v1.request import Request
+    from vllm.v1.worker.worker_base import WorkerBase
+
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+Logprobs = dict[int, float]  # of the likeliest tokens, the greedy one first
+TOP_LOGPROBS = 5
+WRITING_TEMPERATURE, WRITING_TOP_K = 0.9, 40
+# Steps in a row with requests waiting and none running, after which none ever will.
+STALLED_STEPS = 100
+# The connector's warnings to whoever runs a server. A measurement shows no output, shares no
+# blocks and counts its real prefills.
+SERVING_WARNINGS = ("OUTPUTS ARE NOT MEANINGFUL", "prefix caching is on", "a request runs a real")
+
+
+class InProcessEngine:
+    """A `Backend` that can also change its strategy, record, and call its workers."""
+
+    def __init__(
+        self,
+        flags: EngineFlags,
+        strategy: object,
+        warnings: WarningCollector,
+        on_progress: OnProgress,
+    ) -> None:
+        flags.args.disable_log_stats = False
+        flags.args.kv_transfer_config = offline_transfer_config(strategy)
+        # With the defaults of `vllm serve`.
+        self._llm = LLMEngine.from_engine_args(flags.args, UsageContext.OPENAI_API_SERVER)
+        self._core = self._llm.engine_core.engine_core
+        self.config: VllmConfig = self._llm.vllm_config
+        self.scheduler: Scheduler = self._core.scheduler
+        self.connector: OfflineConnector = self.scheduler.connector
+        self.info = engine_info(
+            self.config,
+            flags,
+            self.scheduler.max_num_scheduled_tokens,
+            self.scheduler.num_spec_tokens,
+        )
+        self._capacity = Capacity(self.scheduler)
+        self._collector = warnings
+        self._warnings: list[str] = []
+        self._on_progress = on_progress
+        self._serial = itertools.count()
+
+    def exceeded_limit(self, shape: BatchShape) -> str | None:
+        return self._capacity.exceeded_limit(shape)
+
+    def run(
+        self,
+        prompts: Sequence[list[int]],
+        output_len: int,
+        *,
+        allowed_token_ids: list[int] | None = None,
+        on_steady: Callable[[bool], object] | None = None,
+    ) -> Run:
+        """`on_steady` hears when the whole batch starts decoding, and when that ends."""
+        started = perf_counter()
+        log = StepLog([self._add(prompt, output_len, allowed_token_ids) for prompt in prompts])
+        was_steady = False
+        for step in self._steps():
+            log.add(perf_counter() - started, step)
+            if on_steady and log.is_steady != was_steady:
+                was_steady = log.is_steady
+                on_steady(was_steady)
+        return log.to_run(self.config.parallel_config.world_size)
+
+    def write_on(
+        self, openings: Sequence[list[int]], length: int, seeds: range, on_progress: OnProgress
+    ) -> list[list[int]]:
+        """Each opening, sampled on to `length` tokens. Greedy text would soon repeat itself."""
+        texts = {}
+        for opening, seed in zip(openings, seeds, strict=True):
+            rest = length - len(opening)
+            request = self._add(
+                opening,
+                rest,
+                None,
+                WRITING_TEMPERATURE,
+                top_k=WRITING_TOP_K,
+                # With top-k alone, vLLM 0.32's CPU sampler fails in a step that has no drafts.
+                top_p=0.9999 if self.info.num_speculative_tokens else 1.0,
+                min_tokens=rest,
+                seed=seed,
+            )
+            texts[request.request_id] = list(opening)
+        for step in self._steps():
+            for output in step.outputs:
+                texts[output.request_id] += output.new_token_ids
+            on_progress(Progress("Writing", sum(map(len, texts.values())), len(texts) * length))
+        return list(texts.values())
+
+    def top_logprobs(self, prompts: Sequence[list[int]], output_len: int) -> list[list[Logprobs]]:
+        """For each prompt and each token that it generates. Any that is not finite is left out."""
+        most = self.config.model_config.max_logprobs
+        count = TOP_LOGPROBS if most < 0 else min(TOP_LOGPROBS, most)
+        found: dict[str, list[Logprobs]] = {
+            self._add(prompt, output_len, logprobs=count).request_id: [] for prompt in prompts
+        }
+        for output in (output for step in self._steps() for output in step.outputs):
+            rows = zip(*output.new_logprobs[:2], strict=True) if output.new_logprobs else ()
+            for tokens, logprobs in itertools.islice(rows, len(output.new_token_ids)):
+                pairs = zip(tokens.tolist(), logprobs.tolist(), strict=True)
+                found[output.request_id].append({t: p for t, p in pairs if math.isfinite(p)})
+        return list(found.values())
+
+    def warnings(self) -> list[str]:
+        """From every process. Each new one is also sent as a notice."""
+        of_workers = self.on_connectors(OfflineConnector.get_warnings)
+        for warning in itertools.chain(self._collector.messages, *of_workers):
+            if warning not in self._warnings and not warning.startswith(SERVING_WARNINGS):
+                self._warnings.append(warning)
+                self._on_progress(warning_notice(warning))
+        return list(self._warnings)
+
+    def set_strategy(self, choice: object) -> None:
+        self.connector.set_strategy(choice)
+        self.on_connectors(OfflineConnector.set_strategy, choice)
+
+    def wipe_cache(self) -> None:
+        self.on_connectors(OfflineConnector.wipe_cache)
+
+    def on_connectors(
+        self,
+        method: Callable[Concatenate[OfflineConnector, Arguments], Value],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> list[Value]:
+        """Call each worker's connector, and return the answers by rank."""
+        replies = self.on_workers(call_connector, lambda each: method(each, *args, **kwargs))
+        return [reply.result() for reply in replies]
+
+    def on_workers(
+        self,
+        function: Callable[Concatenate[WorkerBase, Arguments], Value],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> list[Value]:
+        # vLLM pickles the function with cloudpickle, but its arguments only with pickle.
+        return list(self._llm.collective_rpc(lambda worker: function(worker, *args, **kwargs)))
+
+    def shutdown(self) -> None:
+        self._llm.engine_core.shutdown()
+
+    def _steps(self) -> Iterator[EngineCoreOutputs]:
+        stalled = 0
+        # Beyond the last token: a step that is still in flight holds blocks.
+        while self.scheduler.has_requests() or self._core.batch_queue:
+            step = self._llm.engine_core.get_output()
+            yield step
+            stalled = 0 if step.outputs or self.scheduler.running else stalled + 1
+            if stalled > STALLED_STEPS:
+                raise KVFillError("the engine cannot admit a request: the KV cache is too small")
+
+    def _add(
+        self,
+        prompt: list[int],
+        output_len: int,
+        allowed_token_ids: list[int] | None = None,
+        temperature: float = 0,
+        **sampling: float,
+    ) -> Request:
+        name = str(next(self._serial))
+        params = SamplingParams(
+            max_tokens=min(output_len, self.info.max_model_len - len(prompt)),
+            temperature=temperature,
+            ignore_eos=True,
+            detokenize=False,
+            allowed_token_ids=allowed_token_ids,
+            **sampling,
+        )
+        request = self._llm.input_processor.process_inputs(
+            name,
+            # With a salt of its own, no request reads another's blocks from the prefix cache.
+            tokens_input(prompt, cache_salt=name),
+            params,
+            supported_tasks=self._llm.get_supported_tasks(),
+        )
+        self._llm.engine_core.add_request(request)
+        return self.scheduler.requests[name]
+
+
+def engine_info(
+    config: VllmConfig, flags: EngineFlags, token_budget: int, drafts: int
+) -> EngineInfo:
+    model = config.model_config
+    if model.max_model_len < flags.model_config.max_model_len:
+        source = "what the KV cache can hold"
+    else:
+        source = "--max-model-len" if (flags.args.max_model_len or 0) > 0 else "the model"
+    return EngineInfo(
+        max_model_len=model.max_model_len,
+        max_model_len_source=source,
+        vocab_size=model.get_vocab_size(),
+        seed=model.seed or 0,
+        max_num_batched_tokens=token_budget,
+        num_speculative_tokens=drafts,
+        is_moe=model.is_moe,
+    )
+
+
+@contextmanager
+def running_engine(
+    flags: EngineFlags, strategy: object, warnings: WarningCollector, on_progress: OnProgress
+) -> Iterator[InProcessEngine]:
+    """`warnings` are this process's, which a strategy may give before the engine starts."""
+    on_progress(Progress(f"Starting vLLM with {flags.model}"))
+    engine = None
+    try:
+        engine = InProcessEngine(flags, strategy, warnings, on_progress)
+        engine.warnings()
+        yield engine
+    except (KVFillError, OSError):
+        raise
+    except Exception as error:
+        failed = "failed" if engine else "failed to start"
+        raise EngineError(f"the engine {failed}: {cause_of(error)}") from error
+    finally:
+        if engine:
+            engine.shutdown()

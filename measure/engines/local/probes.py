@@ -1,0 +1,116 @@
+"""Watches a worker's model for non-finite logits and for the experts that each step uses.
+
+Probes cost time, so they are on only in runs that are not timed.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from kvfill.measure.backend import Run
+from kvfill.measure.engines.local.engine import InProcessEngine
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.worker_base import WorkerBase
+
+ATTRIBUTE = "kvfill_probe"
+
+
+class Probed(NamedTuple):
+    run: Run
+    non_finite_logits: int | None
+    distinct_experts: float | None
+    hottest_expert_load: float | None
+
+
+class Routing(NamedTuple):
+    """One layer in one step."""
+
+    distinct_experts: int
+    hottest_expert_load: int  # the tokens that the busiest expert gets
+
+
+class Observed(NamedTuple):
+    """What one worker's probe saw."""
+
+    non_finite_rows: int | None  # None if it saw no logits
+    routing: list[Routing]
+
+
+def run_probed(engine: InProcessEngine, prompts: Sequence[list[int]], output_len: int) -> Probed:
+    engine.on_workers(attach)
+    run = engine.run(
+        prompts, output_len, on_steady=lambda steady: engine.on_workers(count_experts, steady)
+    )
+    workers = engine.on_workers(detach)
+    rows = [seen.non_finite_rows for seen in workers if seen.non_finite_rows is not None]
+    routing = [routed for seen in workers for routed in seen.routing]
+    experts, load = map(statistics.fmean, zip(*routing, strict=True)) if routing else (None, None)
+    return Probed(run, max(rows, default=None), experts, load)
+
+
+class Probe:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.counting_experts = False
+        self._non_finite: list[torch.Tensor] = []
+        self._routing: list[Routing] = []
+        self._restore: list[Callable[[], None]] = []
+        self._wrap(model, "compute_logits", self._see_logits)
+        # vLLM's own capture of routed experts does not work with every MoE kernel. This is where
+        # all of them are handed the router's logits.
+        for module in model.modules():
+            if hasattr(module, "router") and hasattr(module, "_apply_quant_method"):
+                self._wrap(module, "_apply_quant_method", self._see_routing)
+
+    def remove(self) -> Observed:
+        for restore in self._restore:
+            restore()
+        return Observed(
+            sum(map(int, self._non_finite)) if self._non_finite else None, self._routing
+        )
+
+    def _wrap(
+        self, owner: torch.nn.Module, name: str, see: Callable[[Any, Any, dict[str, Any]], None]
+    ) -> None:
+        original = getattr(owner, name)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            see(owner, result, kwargs)
+            return result
+
+        setattr(owner, name, watched)
+        self._restore.append(lambda: setattr(owner, name, original))
+
+    def _see_logits(
+        self, model: torch.nn.Module, logits: torch.Tensor | None, kwargs: dict[str, Any]
+    ) -> None:
+        if logits is not None:
+            # Some models mask tokens with minus infinity, which a row's maximum ignores.
+            self._non_finite.append((~logits.amax(-1).isfinite()).sum())
+
+    def _see_routing(self, layer: Any, result: Any, kwargs: dict[str, Any]) -> None:
+        if self.counting_experts:
+            routed = {
+                key: kwargs.get(key) for key in ("hidden_states", "router_logits", "input_ids")
+            }
+            _, experts = layer.router.select_experts(**routed)
+            _, loads = experts.unique(return_counts=True)
+            self._routing.append(Routing(len(loads), int(loads.max())))
+
+
+def attach(worker: WorkerBase) -> None:
+    setattr(worker, ATTRIBUTE, Probe(worker.get_model()))
+
+
+def count_experts(worker: WorkerBase, counting: bool) -> None:
+    getattr(worker, ATTRIBUTE).counting_experts = counting
+
+
+def detach(worker: WorkerBase) -> Observed:
+    probe: Probe = getattr(worker, ATTRIBUTE)
+    return probe.remove()

@@ -1,0 +1,81 @@
+"""The connector of a server that kvfill starts. It leaves in a folder what HTTP would not tell."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from kvfill.core.vllm.layers import KVCaches
+from kvfill.core.vllm.offline import OfflineConnector
+from kvfill.errors import KVFillError
+from kvfill.log import WarningCollector
+from kvfill.measure.engines.provenance import WorkerInfo, describe_device
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+
+FOLDER_VARIABLE = "KVFILL_NOTES_FOLDER"
+
+
+class Notes(BaseModel):
+    """One connector's."""
+
+    warnings: list[str] = []
+    error: str | None = None
+    worker: WorkerInfo | None = None
+
+
+def read_notes(folder: Path) -> list[Notes]:
+    return [Notes.model_validate_json(file.read_bytes()) for file in sorted(folder.glob("*.json"))]
+
+
+class _NoteTaker(WarningCollector):
+    def __init__(self) -> None:
+        super().__init__()
+        self._path = Path(os.environ[FOLDER_VARIABLE], f"{secrets.token_hex(8)}.json")
+        self._notes = Notes()
+
+    def add(self, message: str) -> None:
+        super().add(message)
+        if self.messages != self._notes.warnings:
+            self.note(warnings=list(self.messages))
+
+    def note(self, **fields: object) -> None:
+        self._notes = self._notes.model_copy(update=fields)
+        draft = self._path.with_suffix(".tmp")
+        draft.write_text(self._notes.model_dump_json())
+        draft.replace(self._path)
+
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except KVFillError as error:
+            self.note(error=str(error))
+            raise
+
+
+class DecodeBenchConnector(OfflineConnector):
+    """Some models admit a connector only under the built-in one's name."""
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        self._note_taker = _NoteTaker()
+        with self._note_taker.noting_errors():
+            super().__init__(vllm_config, role, kv_cache_config)
+
+    def register_kv_caches(self, kv_caches: KVCaches) -> None:
+        with self._note_taker.noting_errors():
+            super().register_kv_caches(kv_caches)
+        views = (layer.view for group in self._groups for layer in group.layers)
+        device = next((view.device for view in views), self._vllm_config.device_config.device)
+        self._note_taker.note(worker=describe_device(device, self._vllm_config))

@@ -1,0 +1,1 @@
+"""The processes that engines run in, and how they end."""

@@ -1,0 +1,99 @@
+"""Runs a job in a new Python process.
+
+An engine sets environment variables, thread counts, CPU affinity and seeds, and does not give all
+of its device memory back. Ending its process is the only way to undo all of that.
+"""
+
+import os
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import TypeVar, cast
+
+from kvfill.errors import EngineError, KVFillError
+from kvfill.measure.config import EngineConfig
+from kvfill.measure.process.engine_log import engine_log
+from kvfill.measure.process.signals import Terminated, raising_on_termination
+from kvfill.measure.progress import OnProgress, Progress
+from kvfill.measure.results.models import Result
+
+ConfigType = TypeVar("ConfigType", bound=EngineConfig)
+ResultType = TypeVar("ResultType", bound=Result)
+# Not `multiprocessing`, which would run the caller's script again.
+CHILD = f"from {__name__} import serve; serve()"
+SHUTDOWN_SECONDS = 60
+
+
+def run_isolated(
+    job: Callable[[ConfigType, OnProgress], ResultType], config: ConfigType, on_progress: OnProgress
+) -> ResultType:
+    ours, theirs = Pipe()
+    with ours, nullcontext() if config.verbose else engine_log() as log:
+        with theirs:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-c", CHILD, str(theirs.fileno())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,  # Ctrl-C reaches only the caller, which then stops the child.
+            )
+        try:
+            answer = _converse(ours, (job, config), on_progress)
+        except BaseException:
+            child.terminate()
+            raise
+        finally:
+            _wait_for(child)
+        if answer is None:
+            code = child.returncode
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            raise EngineError(f"the engine's process {how}")
+        if isinstance(answer, Exception):
+            raise answer
+        return cast(ResultType, answer)
+
+
+def _converse(child: Connection, request: object, on_progress: OnProgress) -> object:
+    """The child's result or error, or None if it died. It waits while `on_progress` runs."""
+    while True:
+        try:
+            child.send(request)
+            message = child.recv()
+        except (EOFError, ConnectionError):
+            return None
+        if not isinstance(message, Progress):
+            return message
+        on_progress(message)
+        request = None
+
+
+def _wait_for(child: subprocess.Popen[bytes]) -> None:
+    try:
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(SHUTDOWN_SECONDS)
+    finally:
+        child.kill()
+        child.wait()
+
+
+def serve() -> None:
+    """The child's side."""
+    parent = Connection(int(sys.argv[1]))
+    os.set_inheritable(parent.fileno(), False)
+
+    def on_progress(progress: Progress) -> None:
+        parent.send(progress)
+        parent.recv()
+
+    with suppress(Terminated), raising_on_termination():
+        job, config = parent.recv()
+        try:
+            parent.send(job(config, on_progress))
+        except (KVFillError, OSError) as error:
+            traceback.print_exc()
+            parent.send(error)

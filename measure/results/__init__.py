@@ -1,0 +1,1 @@
+"""What a measurement returns, and the files that hold it."""

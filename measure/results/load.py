@@ -1,0 +1,52 @@
+"""Reads a saved result. It needs neither vLLM nor torch."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from kvfill.errors import KVFillError
+from kvfill.measure.results.csv import from_csv
+from kvfill.measure.results.models import FORMAT_VERSION, BenchResult, CompareResult
+from kvfill.text import parse_json, read_text
+
+MAX_RESULT_BYTES = 64 << 20
+
+
+def load_sweep(given: str | Path | BenchResult) -> BenchResult:
+    """A sweep whose numbers can be divided by, and drawn on logarithmic axes."""
+    result = given if isinstance(given, BenchResult) else load(given)
+    name = "the result" if given is result else given
+    if not isinstance(result, BenchResult):
+        raise KVFillError(f"{name} is a result of `compare`, and one of `bench` is needed")
+    for point in result.points:
+        if min(point.context, point.batch, point.tpot_ms, *point.repeat_tpot_ms) <= 0:
+            raise KVFillError(f"{name}: a point's context, batch and times must be above 0")
+    return result
+
+
+def load(path: str | Path) -> BenchResult | CompareResult:
+    """The JSON of `bench` or `compare`, or the CSV of `bench`, from any release up to this one."""
+    path = Path(path).expanduser()
+    text = read_text(path, MAX_RESULT_BYTES)
+    content: Any
+    if text.lstrip().startswith(("{", "[")):
+        content = parse_json(text, str(path))
+    else:
+        content = from_csv(text, str(path))
+    if not isinstance(content, dict) or not content.keys() & {"points", "runs"}:
+        raise KVFillError(f"{path} is not a result of kvfill: it has neither `points` nor `runs`")
+    version = content.setdefault("format_version", 1)
+    if str(version) not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise KVFillError(
+            f"{path} has format version {version}, and this kvfill reads up to {FORMAT_VERSION}"
+        )
+    try:
+        if "points" in content:
+            return BenchResult.model_validate(content)
+        return CompareResult.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        given = "" if isinstance(first["input"], dict | list) else f" (it is {first['input']!r})"
+        field = ".".join(map(str, first["loc"]))
+        raise KVFillError(f"{path}: {field}: {first['msg']}{given}") from None

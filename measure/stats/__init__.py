@@ -1,0 +1,1 @@
+"""Times, intervals and searches. Nothing here has a clock or an engine."""

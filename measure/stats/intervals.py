@@ -1,0 +1,86 @@
+"""95% intervals over repeats. They are taken on logarithms, since timing noise is relative."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from kvfill.measure.results.models import Change
+
+RISK = 0.05
+MAX_REACH = math.log(1e6)  # A wider interval says no more, and could overflow.
+
+
+class Sample(NamedTuple):
+    """An estimate, and the mean and variance of the logarithms of its repeats."""
+
+    estimate: float
+    mean: float
+    variance: float
+    size: int
+
+
+@lru_cache(maxsize=1024)
+def students_t(degrees: float, risk: float = RISK) -> float:
+    """The value that |t| exceeds with this chance.
+
+    With t = sqrt(degrees) / tan(angle), the angle's density goes as sin(angle) ** (degrees - 1).
+    """
+    edges = np.geomspace(1e-9, math.pi / 2, 20_000)
+    tails = np.cumsum(np.sin((edges[1:] + edges[:-1]) / 2) ** (degrees - 1) * np.diff(edges))
+    return math.sqrt(degrees) / math.tan(np.interp(risk * tails[-1], tails, edges[1:]))
+
+
+def relative_margin(estimate: float, values: Sequence[float]) -> float:
+    """The interval runs from the estimate over 1 + this, to the estimate times 1 + this.
+
+    Student's interval is about the mean of the values. An estimate such as a median lies a little
+    off that, and its interval is wider by as much.
+    """
+    t = students_t(len(values) - 1)
+    deviation = statistics.stdev(math.log(value) for value in values)
+    offset = abs(math.log(estimate / statistics.geometric_mean(values)))
+    return math.expm1(offset + t * deviation / math.sqrt(len(values)))
+
+
+def paired_change(real: Sequence[float], filled: Sequence[float]) -> Change:
+    """Each repeat is paired with the real prefill beside it, which cancels slow drift."""
+    ratios = [after / before for before, after in zip(real, filled, strict=True)]
+    ratio = statistics.geometric_mean(ratios)
+    return _change(ratio, 1 + relative_margin(ratio, ratios))
+
+
+def unpaired_changes(pairs: Sequence[tuple[Sample, Sample]]) -> list[Change]:
+    """From each first sample to its second. By Bonferroni's rule, the intervals hold together."""
+    noise = [sum(sample.variance for sample in side) for side in zip(*pairs, strict=True)]
+    return [_unpaired_change(*pair, RISK / len(pairs), noise) for pair in pairs]
+
+
+def _unpaired_change(before: Sample, after: Sample, risk: float, noise: list[float]) -> Change:
+    """Welch's interval, widened as in `relative_margin`.
+
+    With few repeats and a small risk, Welch's is too narrow where one side is much the noisier and
+    by chance does not look it. So the `noise` of each side over all its points also bounds the
+    degrees of freedom, and sides of unequal size get Banerjee's wider interval.
+    """
+    ratio = after.estimate / before.estimate
+    reach = abs(math.log(ratio) - (after.mean - before.mean))
+    variances = [before.variance, after.variance]
+    if before.size != after.size:
+        reaches = [
+            students_t(s.size - 1, risk) * math.sqrt(s.variance / s.size) for s in (before, after)
+        ]
+        reach += math.hypot(*reaches)
+    elif any(variances):
+        evenness = min((sum(each) / math.hypot(*each)) ** 2 for each in (variances, noise))
+        t = students_t(round((before.size - 1) * evenness, 1), risk)
+        reach += t * math.sqrt(sum(variances) / before.size)
+    return _change(ratio, math.exp(min(reach, MAX_REACH)))
+
+
+def _change(ratio: float, factor: float) -> Change:
+    low, high = ratio / factor - 1, ratio * factor - 1
+    return Change(estimate=ratio - 1, low=low, high=high, measurable=not low <= 0 <= high)

@@ -1,0 +1,1 @@
+"""A grid of batches and contexts, and the difference between two."""

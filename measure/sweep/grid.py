@@ -1,0 +1,224 @@
+"""Measures points, and searches for the largest batch under a target."""
+
+import math
+from typing import Any, NamedTuple
+
+from kvfill.measure import caveats
+from kvfill.measure.backend import NEVER_TOGETHER, Backend, BatchRefused
+from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
+from kvfill.measure.progress import OnProgress, Progress
+from kvfill.measure.results.models import (
+    BenchProvenance,
+    BenchResult,
+    MaxBatch,
+    Point,
+    Provenance,
+    Skipped,
+)
+from kvfill.measure.stats.search import FAILED, Trial, bracket, largest_passing, next_batch
+from kvfill.measure.stats.timer import time_run
+from kvfill.measure.sweep.point import Repeats
+from kvfill.measure.workload.lengths import Mix
+from kvfill.measure.workload.requests import Workload
+
+# No engine takes more requests than this.
+MAX_BATCH = 1 << 30
+# An answer under this share of the target needs no confirming.
+BEYOND_LUCK = 0.5
+
+
+class Room(NamedTuple):
+    """How many requests of one mix can decode together, and what stops one more."""
+
+    largest_batch: int
+    limit: str
+
+
+class Sweep:
+    def __init__(
+        self,
+        backend: Backend,
+        workload: Workload,
+        config: BenchConfig,
+        provenance: BenchProvenance,
+        on_progress: OnProgress,
+    ) -> None:
+        self._backend = backend
+        self._workload = workload
+        self._config = config
+        self._provenance = provenance
+        self._on_progress = on_progress
+        # Each mix to measure, and the longest context that was asked for.
+        self._mixes = workload.mixes(config.contexts)
+        self._batches = list(dict.fromkeys(config.batches))
+        self._rooms: dict[Mix, Room] = {}
+        self._repeats: dict[tuple[Mix, int], Repeats] = {}
+        self._points: dict[tuple[Mix, int], Point] = {}
+        self._skipped: dict[tuple[Mix, int], Skipped] = {}
+        self._max_batch: list[MaxBatch] = []
+        self._done = 0
+        self._total = len(self._mixes) * (len(self._batches) + bool(config.max_tpot_ms))
+
+    def run(self) -> BenchResult:
+        self._announce("Warming up")
+        # So that the first point's admission does not pay for the engine's first use.
+        self._backend.run(self._workload.made_up_prompts([2], 0), 2)
+        for mix in self._mixes:
+            for batch in self._batches:
+                self._measure(mix, batch)
+                self._done += 1
+        if target := self._config.max_tpot_ms:
+            for mix in self._mixes:
+                self._max_batch.append(self._find_max_batch(mix, target))
+                self._done += 1
+                self._announce(f"{_name(mix)}, searched", self._result(complete=False))
+        result = self._result(complete=True)
+        self._announce("Measured", result)
+        return result
+
+    def _measure(self, mix: Mix, batch: int, again: bool = False) -> None:
+        """It joins the result as a point, or as a skipped one. `again` adds to its repeats."""
+        key = mix, batch
+        if key in self._skipped or (key in self._points and not again):
+            return
+        repeats = self._repeats.setdefault(key, Repeats(self._provenance))
+        if reason := self._repeat(mix, batch, repeats):
+            self._points.pop(key, None)
+            self._skipped[key] = Skipped(
+                context=mix.context,
+                mix=mix.label,
+                batch=batch,
+                reason=reason,
+                largest_batch=self._room(mix).largest_batch,
+            )
+        else:
+            asked = self._mixes[mix]
+            self._points[key] = repeats.point(mix, batch, None if asked == mix.longest else asked)
+        self._announce(f"{_name(mix)}, batch {batch}", self._result(complete=False))
+
+    def _repeat(self, mix: Mix, batch: int, repeats: Repeats) -> str | None:
+        """Runs the batch as often as it takes. Returns why it cannot be timed, if it cannot."""
+        room = self._room(mix)
+        if batch > room.largest_batch:
+            return f"it exceeds {room.limit}"
+        output_len = self._workload.shape_of(mix, batch).output_len
+        least = len(repeats) + self._config.repeats
+        while len(repeats) < least or self._needs_more(repeats):
+            self._announce(f"{_name(mix)}, batch {batch}, run {len(repeats) + 1}")
+            try:
+                run = self._backend.run(
+                    self._workload.prompts(mix, batch, len(repeats)), output_len
+                )
+            except BatchRefused as refusal:
+                self._rooms[mix] = Room(refusal.largest_batch, refusal.limit)
+                return f"it exceeds {refusal.limit}"
+            if (timing := time_run(run)) is None:
+                why = "a request was preempted" if run.preemptions else "raise --output-len"
+                why = run.doubts.get(NEVER_TOGETHER, why)
+                return f"the whole batch never decoded together ({why})"
+            repeats.add(run, timing)
+        return None
+
+    def _needs_more(self, repeats: Repeats) -> bool:
+        precision, percentile = self._config.precision, self._config.percentile
+        if len(repeats) >= MAX_PRECISE_REPEATS:
+            return False
+        if percentile and repeats.timed_steps < caveats.steps_for(percentile):
+            return True
+        if precision is None:
+            return False
+        return len(repeats) < MIN_PRECISE_REPEATS or repeats.margin() > precision / 100
+
+    def _find_max_batch(self, mix: Mix, max_tpot_ms: float) -> MaxBatch:
+        # The search counts in requests for each rank, since the fullest rank sets the pace.
+        ranks = self._backend.info.num_ranks
+        confirmed = {0}
+        while True:
+            room = self._room(mix)
+            most = math.ceil(room.largest_batch / ranks)
+            batches = {
+                math.ceil(batch / ranks): batch
+                for of, batch in self._repeats
+                if of is mix
+                and batch <= room.largest_batch
+                and (batch % ranks == 0 or batch == room.largest_batch)
+            }
+            trials = {size: self._trial(mix, batch) for size, batch in batches.items()}
+            good, bad = bracket(trials, max_tpot_ms, most)
+            if size := next_batch(trials, max_tpot_ms, most):
+                self._measure(mix, min(size * ranks, room.largest_batch))
+            elif good not in confirmed and trials[good].high_ms > BEYOND_LUCK * max_tpot_ms:
+                # It was chosen for having passed, which luck may have helped it to.
+                confirmed.add(good)
+                self._measure(mix, batches[good], again=True)
+            else:
+                break
+        return MaxBatch(
+            context=mix.context,
+            mix=mix.label,
+            batch=batches.get(good, 0),
+            tpot_ms=self._points[mix, batches[good]].tpot_ms if good else None,
+            limited_by=self._failure(mix, batches[bad]) if bad in batches else room.limit,
+        )
+
+    def _trial(self, mix: Mix, batch: int) -> Trial:
+        point = self._points.get((mix, batch))
+        return FAILED if point is None or point.preemptions else Trial.of(point)
+
+    def _failure(self, mix: Mix, batch: int) -> str:
+        if skipped := self._skipped.get((mix, batch)):
+            return skipped.reason
+        return "the KV cache" if self._points[mix, batch].preemptions else "--max-tpot-ms"
+
+    def _room(self, mix: Mix) -> Room:
+        if mix not in self._rooms:
+            self._rooms[mix] = self._find_room(mix)
+        return self._rooms[mix]
+
+    def _find_room(self, mix: Mix) -> Room:
+        info = self._backend.info
+        if mix.longest + self._config.output_len > info.max_model_len:
+            length = f"the maximum length of {info.max_model_len} tokens"
+            return Room(0, f"{length}, which is set by {info.max_model_len_source}")
+
+        def limit_at(batch: int) -> str | None:
+            return self._backend.exceeded_limit(self._workload.shape_of(mix, batch))
+
+        largest = largest_passing(lambda batch: not limit_at(batch), MAX_BATCH)
+        return Room(largest, limit_at(largest + 1) or f"{MAX_BATCH} requests")
+
+    def _result(self, complete: bool) -> BenchResult:
+        keys = sorted(self._points, key=lambda key: (key[0].context, key[0].label or "", key[1]))
+        result = BenchResult(
+            complete=complete,
+            points=[self._points[key] for key in keys],
+            skipped=list(self._skipped.values()),
+            max_batch=self._max_batch,
+            provenance=self._provenance,
+        )
+        doubts = [
+            (self._points[mix, batch], mix.doubts(batch) | self._repeats[mix, batch].doubts)
+            for mix, batch in keys
+        ]
+        warnings = [
+            *self._backend.warnings(),
+            *(warning for mix in self._mixes for warning in mix.warnings),
+            *caveats.of_doubts(doubts),
+            *caveats.of_sweep(result),
+        ]
+        return result.model_copy(update={"warnings": warnings})
+
+    def _announce(self, message: str, result: BenchResult | None = None) -> None:
+        self._on_progress(Progress(message, self._done, self._total, result))
+
+
+def bench_provenance(
+    engine: Provenance, strategy: dict[str, Any], config: BenchConfig
+) -> BenchProvenance:
+    settings = {"output_len", "repeats", "precision", "max_tpot_ms", "percentile"}
+    given = config.model_dump(include=settings)
+    return BenchProvenance(**engine.model_dump(), strategy=strategy, **given)
+
+
+def _name(mix: Mix) -> str:
+    return f"context {mix.label or mix.context}"

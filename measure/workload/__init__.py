@@ -1,0 +1,1 @@
+"""What is sent to an engine: lengths, and the prompts that have them."""

@@ -1,0 +1,109 @@
+"""The prompts of a sweep's batches, and how long their outputs must be."""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kvfill.measure.backend import BatchShape, EngineInfo
+from kvfill.measure.workload.lengths import Mix, OneLength, Range
+
+if TYPE_CHECKING:
+    from kvfill.core.recording.reader import Recording
+
+
+@dataclass(frozen=True)
+class Workload:
+    info: EngineInfo
+    output_len: int
+    may_prefill: bool = False
+    recording: Recording | None = None
+    traffic: Mix | None = None  # from a file, in place of contexts
+    stitched_bank_mib: int | None = None  # where the recording's passages are stitched
+
+    def mixes(self, contexts: Sequence[int | tuple[int, int]]) -> dict[Mix, int]:
+        """Each mix to measure, and the longest context that was asked of it."""
+        if self.traffic:
+            return {self.traffic: self.traffic.longest}
+        asked = {}
+        for context in contexts:
+            shortest, longest = (context, context) if isinstance(context, int) else context
+            fitted = self._with_room_for_output(longest)
+            asked[min(shortest, fitted), fitted] = longest
+        return {
+            OneLength(high) if low == high else Range(low, high, self.info.seed): longest
+            for (low, high), longest in asked.items()
+        }
+
+    def shape(self, prompt_lengths: Mapping[int, int]) -> BatchShape:
+        """With a real prefill, outputs are longer, so that all of them still overlap."""
+        extra = self._head_start(prompt_lengths) if self.may_prefill else 0
+        return BatchShape(prompt_lengths, self.output_len + extra, self.may_prefill)
+
+    def shape_of(self, mix: Mix, batch: int) -> BatchShape:
+        return self.shape(Counter(mix.lengths(batch)))
+
+    def prompts(self, mix: Mix, batch: int, repeat: int) -> list[list[int]]:
+        return mix.prompts(batch) or self.made_up_prompts(mix.lengths(batch), repeat)
+
+    def made_up_prompts(self, lengths: Sequence[int], repeat: int) -> list[list[int]]:
+        """The one place that turns lengths into prompts. They may come in another order."""
+        seed = self.info.seed % (1 << 64), max(lengths), len(lengths), repeat
+        prompts: list[list[int]] = []
+        others: list[int] = []
+        for length, count in Counter(lengths).items():
+            recorded = recorded_prompts(self.recording, length, count) if self.recording else []
+            prompts += recorded
+            others += [length] * (count - len(recorded))
+        if self.recording and self.stitched_bank_mib is not None:
+            from kvfill.measure.workload.passages import passage_prompts  # Only this needs torch.
+
+            return prompts + passage_prompts(self.recording, others, seed, self.stitched_bank_mib)
+        return prompts + random_prompts(self.info.vocab_size, others, seed)
+
+    def _with_room_for_output(self, context: int) -> int:
+        most = self.info.max_model_len
+        if most - self.output_len < context <= most:
+            longest = longest_context(self.info, self.output_len)
+            return longest if longest >= 2 else context
+        return context
+
+    def _head_start(self, prompt_lengths: Mapping[int, int]) -> int:
+        """Tokens that the first request may generate while the last still waits for its prefill."""
+        per_step = 1 + self.info.num_speculative_tokens
+        budget = self.info.max_num_batched_tokens
+        batch = sum(prompt_lengths.values())
+        total = sum(length * count for length, count in prompt_lengths.items())
+        if batch == 1 or total <= budget:
+            return 0
+        return -(-total // max(1, budget - batch * per_step)) * per_step
+
+
+def longest_context(info: EngineInfo, output_len: int) -> int:
+    return info.max_model_len - output_len - info.head_start_tokens
+
+
+def random_prompts(vocab: int, lengths: Sequence[int], seed: Sequence[int]) -> list[list[int]]:
+    generator = np.random.default_rng(seed)
+    tokens = generator.integers(vocab, size=sum(lengths), dtype=np.int32)
+    ends = np.cumsum(lengths, dtype=np.int64)
+    # Equal last tokens would send the first step of every request to the same experts.
+    tokens[ends - 1] = generator.choice(vocab, len(ends), replace=len(ends) > vocab)
+    return [prompt.tolist() for prompt in np.split(tokens, ends)[:-1]]
+
+
+def recorded_prompts(recording: Recording, context: int, most: int) -> list[list[int]]:
+    """Distinct recorded prompts that replay exactly when they are cut to this length."""
+    found: dict[bytes, None] = {}
+    for prompt in recording.manifest.prompts:
+        cuttable = recording.manifest.can_cut(prompt)
+        if len(found) < most and (
+            prompt.tokens >= context if cuttable else prompt.tokens == context
+        ):
+            found[recording.tokens(prompt)[: context * 4]] = None
+    return [array("i", tokens).tolist() for tokens in found]
