@@ -12,7 +12,7 @@ from kvfill.log import WarningCollector
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.server.backend import Server
 from kvfill.measure.engines.server.client import Client
-from kvfill.measure.progress import ignore
+from kvfill.measure.progress import Announcer, ignore
 from kvfill.measure.stats.intervals import paired_change, relative_margin
 from kvfill.measure.stats.timer import time_run
 from kvfill.measure.workload.requests import Workload
@@ -42,7 +42,12 @@ def measure(folder):
         from kvfill.measure.engines.local.engine import running_engine
 
         with running_engine(flags, "random", WarningCollector(), ignore) as engine:
-            client = Server(Client(server.url, None, 60), None, WarningCollector())
+            client = Server(
+                [Client(server.url, None, 60)],
+                None,
+                Announcer(WarningCollector(), ignore),
+                {"temperature": 0},
+            )
             ways = {
                 "`kvfill bench MODEL`": lambda repeat: by_kvfill(engine, repeat),
                 "`kvfill bench --url`": lambda repeat: by_kvfill(client, repeat),

@@ -15,7 +15,7 @@ from kvfill.measure.engines.local.probes import run_probed
 from kvfill.measure.fills.choice import RealOptions, stitching_of
 from kvfill.measure.fills.starter import cached_starter
 from kvfill.measure.progress import ignore
-from kvfill.measure.workload.passages import passage_prompts
+from kvfill.measure.workload.passages import stitched_prompts
 from kvfill.measure.workload.requests import Workload
 
 FLAGS = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "4G"]
@@ -34,7 +34,7 @@ def main():
     real_text = [flags.tokenizer.encode(text)[: args.context] for text in texts(args.technical)]
     with running_engine(flags, "prefill", WarningCollector(), ignore) as engine:
         folder = cached_starter(engine, flags, RealOptions(), BATCH, ignore)
-        stitched = passage_prompts(Recording(folder), [args.context] * BATCH, [0])
+        stitched = list(stitched_prompts(Recording(folder), [args.context] * BATCH, [0]))
         # A real prefill starts its requests in turns, so it needs longer for as many full steps.
         staggered = Workload(engine.info, OUTPUT_LEN, may_prefill=True).shape({args.context: BATCH})
         print_headings("KV", "experts a step", "hottest expert's load")

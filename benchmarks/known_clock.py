@@ -14,7 +14,6 @@ from kvfill.log import WarningCollector
 from kvfill.measure import BenchConfig
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.local.engine import running_engine
-from kvfill.measure.engines.provenance import provenance_of
 from kvfill.measure.progress import ignore
 from kvfill.measure.results.models import BenchProvenance
 from kvfill.measure.sweep.grid import Sweep
@@ -31,12 +30,12 @@ HOOKS = (
 )
 
 
-def reported_step_ms(engine, flags, batch, step_ms):
+def reported_step_ms(engine, batch, step_ms):
     Device.step_ms = step_ms
     config = BenchConfig(
         contexts=[CONTEXT], batches=[batch], output_len=OUTPUT_LEN, repeats=REPEATS
     )
-    described = provenance_of(engine, flags).model_dump()
+    described = engine.provenance().model_dump()
     provenance = BenchProvenance(**described, strategy={}, output_len=OUTPUT_LEN, repeats=REPEATS)
     result = Sweep(engine, Workload(engine.info, OUTPUT_LEN), config, provenance, ignore).run()
     return result.points[0].step_ms_median
@@ -88,7 +87,7 @@ def measure(model):
     flags = EngineFlags(model, [*words, "--max-num-seqs", str(max(BATCHES))])
     with running_engine(flags, "random", WarningCollector(), ignore) as engine:
         return [
-            (batch, reported_step_ms(engine, flags, batch, STEP_MS), *costs_us(engine, batch))
+            (batch, reported_step_ms(engine, batch, STEP_MS), *costs_us(engine, batch))
             for batch in BATCHES
         ]
 

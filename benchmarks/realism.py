@@ -21,7 +21,7 @@ from kvfill.measure.engines.local.engine import running_engine
 from kvfill.measure.fills.choice import RealOptions, replay_of, stitching_of
 from kvfill.measure.fills.starter import cached_starter
 from kvfill.measure.progress import ignore
-from kvfill.measure.workload.passages import DEFAULT_BANK_MIB, passage_prompts
+from kvfill.measure.workload.passages import DEFAULT_BANK_MIB, stitched_prompts
 from kvfill.plugins import Recording as Passages
 
 FLAGS = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "2G"]
@@ -54,7 +54,7 @@ def main():
     real_text = [flags.tokenizer.encode(text)[: args.context] for text in texts()[: args.count]]
     with running_engine(flags, "prefill", WarningCollector(), ignore) as engine:
         folder = cached_starter(engine, flags, RealOptions(), args.count, ignore)
-        stitched = passage_prompts(Recording(folder), [args.context] * args.count, [0])
+        stitched = list(stitched_prompts(Recording(folder), [args.context] * args.count, [0]))
         endings = last_passages(folder, stitched)
         tiling = replay_of(folder) | {"max_computed_tokens": 0}
         runs = {

@@ -52,7 +52,7 @@ def main():
     for streams, tokens_per_chunk in CASES:
         result, busy, true_ms = measure(streams, tokens_per_chunk)
         (point,) = result.points
-        warned = any("bottleneck" in warning for warning in result.warnings)
+        warned = any(caveat.kind == "slow_client" for caveat in result.caveats)
         times = f"{true_ms:.2f}", f"{point.tpot_ms:.2f}", f"{point.tpot_ms / true_ms - 1:+.2%}"
         others = f"{point.step_ms_p99:.1f}", f"{busy:.0%}", "yes" if warned else "no"
         print_row(streams, tokens_per_chunk, *times, *others)

@@ -10,9 +10,9 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from kvfill.errors import KVFillError
-from kvfill.measure.config import EngineConfig
+from kvfill.measure.config import EngineConfig, TimingConfig
 from kvfill.measure.reports.saving import writable
-from kvfill.text import parse_json
+from kvfill.text import first_problem, parse_json
 
 ConfigType = TypeVar("ConfigType", bound=EngineConfig)
 Item = TypeVar("Item")
@@ -83,9 +83,12 @@ def config_from(args: Namespace, kind: type[ConfigType]) -> ConfigType:
     try:
         return kind(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:  # What the parser lets by, such as very deep JSON.
-        first = error.errors()[-1]
-        words = [*first["loc"][:1], first["msg"].removeprefix("Value error, ")]
-        raise KVFillError(": ".join(map(str, words))) from None
+        raise KVFillError(first_problem(error)) from None
+
+
+def default_of(kind: type[EngineConfig], field: str) -> str:
+    """For a flag's help. The config alone applies it."""
+    return f"(default: {kind.model_fields[field].default:g})"
 
 
 def add_engine_arguments(parser: ArgumentParser, needs_model: bool = True) -> None:
@@ -103,21 +106,25 @@ def add_engine_arguments(parser: ArgumentParser, needs_model: bool = True) -> No
     )
 
 
-def add_timing_arguments(parser: ArgumentParser, least_repeats: int, repeats: int) -> None:
+def add_timing_arguments(
+    parser: ArgumentParser, kind: type[TimingConfig], least_repeats: int
+) -> None:
     parser.add_argument(
         "--output-len",
         type=at_least(2),
-        default=32,
         metavar="TOKENS",
-        help="tokens that each request generates (default: 32)",
+        help=f"tokens that each request generates {default_of(kind, 'output_len')}",
     )
     parser.add_argument(
         "--repeats",
         type=at_least(least_repeats),
-        default=repeats,
         metavar="N",
-        help=f"runs of each measurement (default: {repeats})",
+        help=f"runs of each measurement {default_of(kind, 'repeats')}",
     )
+    add_saving_arguments(parser)
+
+
+def add_saving_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--json", dest="json_path", type=output_file, metavar="FILE", help="write the results"
     )

@@ -1,10 +1,8 @@
-"""Tables, progress, and keeping the engine's output off the screen."""
+"""Tables and progress."""
 
-import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import IO
+from collections.abc import Sequence
+from typing import Self
 
 from rich import progress as bars
 from rich.console import Console
@@ -12,9 +10,9 @@ from rich.measure import measure_renderables
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from kvfill.measure.process.engine_log import engine_log
 from kvfill.measure.progress import Progress
 from kvfill.measure.reports.layout import Table
+from kvfill.measure.results.models import BenchResult, CompareResult
 from kvfill.text import one_line
 
 # A file or a pipe has no width to keep to.
@@ -51,9 +49,10 @@ def print_lines(lines: Sequence[str]) -> None:
 class Screen:
     """Where a command speaks while an engine runs."""
 
-    def __init__(self, file: IO[str]) -> None:
-        self.notices: list[Progress] = []
-        self._console = Console(file=file, markup=False, highlight=False, emoji=False)
+    def __init__(self) -> None:
+        self.warnings: set[str] = set()  # those that were shown
+        self.result: BenchResult | CompareResult | None = None  # the latest
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(),
@@ -68,8 +67,10 @@ class Screen:
 
     def show(self, progress: Progress) -> None:
         message = one_line(progress.message)
+        self.result = progress.result or self.result
+        if progress.caveat:
+            self.warnings.add(progress.caveat.message)
         if progress.total is None:
-            self.notices.append(progress)
             self._console.print(message, soft_wrap=True)
             return
         self._bar.update(
@@ -78,43 +79,9 @@ class Screen:
         self._bar.start()
         self._bar.refresh()
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
-
-
-@contextmanager
-def engine_screen(verbose: bool) -> Iterator[Screen]:
-    """Enter this before vLLM is imported."""
-    with ExitStack() as stack:
-        terminal = sys.stderr
-        if not verbose:
-            terminal = stack.enter_context(_output_sent_to(stack.enter_context(engine_log())))
-        screen = Screen(terminal)
-        stack.callback(screen.close)
-        yield screen
-
-
-@contextmanager
-def _output_sent_to(log: int) -> Iterator[IO[str]]:
-    """By descriptor, since native libraries and workers write there too. Yields the real stderr."""
-    streams = sys.stdout, sys.stderr
-    with (
-        open(os.dup(1), "w") as stdout,
-        open(os.dup(2), "w", errors="backslashreplace") as stderr,
-    ):
-        _redirect(streams, {1: log, 2: log})
-        try:
-            yield stderr
-        finally:
-            sys.stdout, sys.stderr = streams  # vLLM puts a prefix on each of their lines.
-            _redirect(streams, {1: stdout.fileno(), 2: stderr.fileno()})
-
-
-def _redirect(streams: Sequence[IO[str]], descriptors: Mapping[int, int]) -> None:
-    try:
-        for stream in streams:
-            stream.flush()
-    finally:  # The log's disk may be full.
-        for descriptor, destination in descriptors.items():
-            os.dup2(destination, descriptor)

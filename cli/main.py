@@ -19,6 +19,7 @@ from kvfill.cli.commands import (
     report,
     strategies,
 )
+from kvfill.cli.deployment_arguments import with_key_claimed
 from kvfill.errors import KVFillError
 from kvfill.measure.process.signals import Terminated, raising_on_termination
 from kvfill.text import one_line
@@ -61,7 +62,7 @@ def with_model_first(words: Sequence[str]) -> list[str]:
             rest = rest[2:]
         if rest and rest[0].partition("=")[0] in ("--model", "--config"):
             rest.insert(0, "")  # No MODEL: these flags name it.
-    return command + (bench.with_key_claimed(rest) if command == ["bench"] else rest)
+    return command + (with_key_claimed(rest) if command == ["bench"] else rest)
 
 
 def _prepare_streams() -> None:

@@ -2,15 +2,24 @@
 
 from kvfill.errors import KVFillError
 from kvfill.measure.api import bench, compare, record
+from kvfill.measure.caveats import Caveat
 from kvfill.measure.config import BenchConfig, CompareConfig, RecordConfig
 from kvfill.measure.progress import Progress
 from kvfill.measure.results.load import load
-from kvfill.measure.results.models import BenchResult, CompareResult, Outcome, Point, RecordResult
-from kvfill.measure.sweep.diff import DiffResult, diff
+from kvfill.measure.results.models import (
+    BenchResult,
+    CompareResult,
+    DiffResult,
+    Outcome,
+    Point,
+    RecordResult,
+)
+from kvfill.measure.sweep.diff import diff
 
 __all__ = [
     "BenchConfig",
     "BenchResult",
+    "Caveat",
     "CompareConfig",
     "CompareResult",
     "DiffResult",

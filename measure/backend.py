@@ -1,14 +1,14 @@
-"""All that a sweep knows of an engine."""
+"""All that a job knows of an engine: requests go in, and one timeline of tokens comes out."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-# The topic of a doubt that says why a run could not be timed.
-NEVER_TOGETHER = "never together"
+from kvfill.measure.caveats import Caveat
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class EngineInfo:
     num_ranks: int = 1  # data-parallel ones
     # Output beyond `output_len` that a batch may need while its requests arrive one by one.
     head_start_tokens: int = 0
+    is_on_gpu: bool = False  # whose speed settles only after a while under load
 
 
 class BatchShape(NamedTuple):
@@ -31,12 +32,16 @@ class BatchShape(NamedTuple):
     may_prefill: bool  # A real prefill can hold more blocks than the decoding after it.
 
 
-class TokenEvents(NamedTuple):
-    """One entry for each time that a request got tokens, in the order of time."""
+class Timeline(NamedTuple):
+    """One entry for each time that a request got tokens. A request's are in the order of time."""
 
     request: NDArray[np.int64]  # the index of its prompt
     time: NDArray[np.float64]  # seconds since the batch was sent
     num_tokens: NDArray[np.int64]
+    num_steps: NDArray[np.float64]  # that made them: above 1 where a stream delivered them together
+    # The backend knows that whatever is outside these is disturbed, as after a preemption.
+    not_before: float = 0.0
+    until: float = math.inf
 
 
 class DraftEvent(NamedTuple):
@@ -58,19 +63,21 @@ class DeviceEvent(NamedTuple):
 class Run:
     """One batch, from being sent until its last token."""
 
-    token_ids: list[list[int]]
-    events: TokenEvents
+    token_ids: list[list[int]]  # of each request; empty where a server was not asked for them
+    timeline: Timeline
     drafts: list[DraftEvent] = field(default_factory=list)
     device_steps: list[DeviceEvent] = field(default_factory=list)
     prefilled_tokens: int = 0
     preemptions: int = 0
-    first_preempted_at: float | None = None
     fidelities: set[str] = field(default_factory=set)
-    fill_ms: float = 0.0  # on one worker
+    fill_ms: float | None = 0.0  # on one worker; None if a server does not tell
     counts: dict[str, float] = field(default_factory=dict)  # the connector's counters
     cache_usage: float | None = None  # once every request has its first token
-    # What else may have bent its timing: a clause for each topic.
-    doubts: dict[str, str] = field(default_factory=dict)
+    engine_step_ms: float | None = None  # the mean step by a server's own clock
+    cuda_graph: bool | None = None  # whether its steps ran in a CUDA graph
+    power_w: float | None = None  # of one GPU, while it decoded
+    clock_mhz: float | None = None
+    caveats: list[Caveat] = field(default_factory=list)  # of the point that it is a run of
 
 
 class BatchRefused(Exception):
@@ -81,6 +88,10 @@ class BatchRefused(Exception):
         self.limit, self.largest_batch = limit, largest_batch
 
 
+class NeverTogether(Exception):
+    """The whole batch could not be made to decode at once, for the reason given."""
+
+
 class Backend(Protocol):
     @property
     def info(self) -> EngineInfo: ...
@@ -88,11 +99,11 @@ class Backend(Protocol):
     def exceeded_limit(self, shape: BatchShape) -> str | None:
         """What keeps these requests from decoding together to their end, if anything does."""
 
-    def run(self, prompts: Sequence[list[int]], output_len: int) -> Run:
-        """Decode greedily. The engine is idle before and after, with every block free.
+    def run(self, prompts: Iterable[list[int]], output_len: int) -> Run:
+        """The engine is idle before and after, with every block free.
 
-        It may raise `BatchRefused`.
+        It may raise `BatchRefused` or `NeverTogether`.
         """
 
-    def warnings(self) -> list[str]:
+    def caveats(self) -> list[Caveat]:
         """Those of the connector and its strategy since the engine started."""

@@ -21,6 +21,19 @@ DEFAULT_COMPARE_COUNT, DEFAULT_COMPARE_CONTEXT = 8, 1024
 STARTER_PASSAGES, STARTER_PASSAGE_TOKENS = 32, 256
 # Not strategies of the connector: a measurement turns each into one, once it knows its engine.
 AUTO, REAL = "auto", "real"
+# The batch that a search is taken to reach, for sizing a starter recording and a server.
+SEARCHED_BATCH = 4096
+# A point whose 95% interval reaches further than this is noisy, unless a precision was given.
+NOISY_PERCENT = 10
+# With no token for this long a server has stalled. A real prefill is silent for minutes, and the
+# death of a server that kvfill started is seen at once.
+STALL_SECONDS, PATIENT_STALL_SECONDS = 60.0, 600.0
+# What the client of a server holds at once. A stream takes a descriptor and a port, and a prompt
+# token about seven bytes.
+MAX_STREAMS, MAX_PROMPT_TOKENS = 1 << 14, 1 << 28
+# A GPU under load takes a while to reach its power limit. So a point's runs there are thrown away
+# for this long, and then timed for this long.
+SETTLING_SECONDS, TIMED_SECONDS = 2.0, 1.0
 # With a precision to reach. Fewer repeats agree by luck too often.
 MIN_PRECISE_REPEATS, MAX_PRECISE_REPEATS = 5, 30
 
@@ -47,42 +60,63 @@ class EngineConfig(BaseModel):
     verbose: bool = False
 
 
-class TimingConfig(EngineConfig):
-    output_len: Length = 32
+class SavedConfig(EngineConfig):
     json_path: str | Path | None = None
     html_path: str | Path | None = None
 
 
-class BenchConfig(TimingConfig, PromptOptions):
-    """Every batch at every context."""
+class TimingConfig(SavedConfig):
+    output_len: Length = 32
+
+
+class DeploymentConfig(EngineConfig):
+    """An engine to start, or with `url`, a server that is running."""
 
     model_config = ConfigDict(hide_input_in_errors=True)  # It may hold the API key.
 
-    contexts: Sequence[Length | LengthRange] = Field(DEFAULT_CONTEXTS, min_length=1)
-    prompts: str | Path | None = None  # a data set or a trace, in place of `contexts`
-    count: Count | None = None
-    batches: Sequence[Count] = Field((1,), min_length=1)
     strategy: StrategyChoice = AUTO
-    max_tpot_ms: Positive | None = None
-    percentile: Annotated[float, Field(gt=1, lt=100)] | None = None  # 0.99 is a mistake
-    repeats: Count = 3
-    precision: Positive | None = None  # in percent
-    csv_path: str | Path | None = None
-    url: str | None = None  # of a running server, in place of an engine of ours
+    # Each overrides what `vllm serve` gives a request that names none.
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    url: str | Annotated[Sequence[str], Field(min_length=1)] | None = None  # of each front end
     api_key: SecretStr | None = None
     recording: str | Path | None = None
     devices: Count | None = None
     stall_timeout: Positive | None = None  # in seconds
 
     @model_validator(mode="after")
+    def _has_a_use_for_the_servers_fields(self) -> Self:
+        self._require("url", "api_key", "recording", "devices")
+        return self
+
+    def sampling_overrides(self) -> dict[str, float]:
+        return self.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
+
+    def _require(self, needed: str, *users: str) -> None:
+        if getattr(self, needed) is None and (given := [n for n in users if getattr(self, n)]):
+            raise ValueError(f"--{given[0].replace('_', '-')} has a use only with --{needed}")
+
+
+class BenchConfig(DeploymentConfig, TimingConfig, PromptOptions):
+    """Every batch at every context."""
+
+    model_config = DeploymentConfig.model_config
+
+    contexts: Sequence[Length | LengthRange] = Field(DEFAULT_CONTEXTS, min_length=1)
+    prompts: str | Path | None = None  # a data set or a trace, in place of `contexts`
+    count: Count | None = None
+    batches: Sequence[Count] = Field((1,), min_length=1)
+    max_tpot_ms: Positive | None = None
+    percentile: Annotated[float, Field(gt=1, lt=100)] | None = None  # 0.99 is a mistake
+    repeats: Count = 3
+    precision: Positive | None = None  # in percent
+    explain: bool = False
+    csv_path: str | Path | None = None
+
+    @model_validator(mode="after")
     def _has_a_use_for_each_field(self) -> Self:
-        needs = {
-            "url": ("api_key", "recording", "devices"),
-            "prompts": ("count", *PromptOptions.model_fields),
-        }
-        for needed, names in needs.items():
-            if getattr(self, needed) is None and (given := [n for n in names if getattr(self, n)]):
-                raise ValueError(f"--{given[0].replace('_', '-')} has a use only with --{needed}")
+        self._require("prompts", "count", *PromptOptions.model_fields)
         if self.prompts is not None and tuple(self.contexts) != DEFAULT_CONTEXTS:
             raise ValueError("--prompts gives the lengths, so leave out --context")
         return self

@@ -1,9 +1,12 @@
 """How a measurement tells its caller what is happening."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from kvfill.log import WarningCollector
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.caveats.fill import FillKind
 from kvfill.measure.results.models import BenchResult, CompareResult
 
 
@@ -16,6 +19,7 @@ class Progress:
     total: int | None = None
     # Everything measured so far, whenever that has grown.
     result: BenchResult | CompareResult | None = field(default=None, repr=False)
+    caveat: Caveat | None = field(default=None, repr=False)  # the one that a notice is of
 
     def __str__(self) -> str:
         return self.message if self.total is None else f"[{self.done}/{self.total}] {self.message}"
@@ -28,5 +32,17 @@ def ignore(progress: Progress) -> None:
     """For a caller that does not listen."""
 
 
-def warning_notice(warning: str) -> Progress:
-    return Progress(f"Warning: {warning}")
+class Announcer:
+    """Turns logged warnings into caveats, and sends each as a notice when it is first seen."""
+
+    def __init__(self, ours: WarningCollector, on_progress: OnProgress) -> None:
+        self._ours, self._on_progress = ours, on_progress
+        self._found: dict[str, Caveat] = {}
+
+    def caveats(self, of_other_processes: Iterable[str] = ()) -> list[Caveat]:
+        for message in [*self._ours.messages, *of_other_processes]:
+            if message not in self._found:
+                kind = self._ours.kinds.get(message, FillKind.CONNECTOR.kind)
+                caveat = self._found[message] = Caveat(kind=kind, message=message)
+                self._on_progress(Progress(f"Warning: {message}", caveat=caveat))
+        return list(self._found.values())

@@ -6,6 +6,9 @@ from weakref import WeakSet
 PREFIX = "kvfill: "
 # A plugin may warn of something new in every step.
 MAX_WARNINGS = 100
+# The `extra` of a warning to whoever runs a server. A measurement leaves it out, since it shows no
+# output, shares no blocks and counts its real prefills.
+FOR_SERVERS = {"for_servers": True}
 
 
 class WarningCollector:
@@ -13,9 +16,12 @@ class WarningCollector:
 
     def __init__(self) -> None:
         self.messages: list[str] = []
+        self.kinds: dict[str, str] = {}  # of the messages that have one
         _collectors.add(self)
 
-    def add(self, message: str) -> None:
+    def add(self, message: str, kind: str | None = None) -> None:
+        if kind:
+            self.kinds[message] = kind
         if len(self.messages) == MAX_WARNINGS:
             message = f"there were more warnings than these {MAX_WARNINGS}."
         if len(self.messages) <= MAX_WARNINGS and message not in self.messages:
@@ -32,9 +38,9 @@ class _CollectedLogger(logging.Logger):
         return level >= logging.WARNING or super().isEnabledFor(level)
 
     def handle(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
+        if record.levelno >= logging.WARNING and not hasattr(record, "for_servers"):
             for collector in _collectors:
-                collector.add(_message_of(record))
+                collector.add(_message_of(record), getattr(record, "kind", None))
         if super().isEnabledFor(record.levelno):
             record.msg = f"{PREFIX}{record.msg}"
             super().handle(record)

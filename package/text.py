@@ -2,10 +2,15 @@
 
 import io
 import json
+import reprlib
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from kvfill.errors import KVFillError
+
+MAX_FIELD_DEPTH = 4
 
 
 def one_line(text: object) -> str:
@@ -15,7 +20,7 @@ def one_line(text: object) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def as_text(source: io.BufferedIOBase, first_bytes: bytes) -> io.TextIOWrapper:
@@ -67,6 +72,17 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"the key {key!r} is given twice")
         unique[key] = value
     return unique
+
+
+def first_problem(error: ValidationError, with_field: bool = True) -> str:
+    """One of pydantic's complaints, without the dump that it wraps around them."""
+    problem = error.errors()[0]
+    words = problem["msg"].removeprefix("Value error, ")
+    if not (with_field and problem["loc"]):
+        return words
+    given = problem["input"]
+    shown = "" if isinstance(given, dict | list) else f" (it is {reprlib.repr(given)})"
+    return f"{'.'.join(map(str, problem['loc'][:MAX_FIELD_DEPTH]))}: {words}{shown}"
 
 
 def size_text(num_bytes: float) -> str:

@@ -59,3 +59,9 @@ def log():
     logger.setLevel(logging.INFO)
     yield lines
     logger.removeHandler(handler)
+
+
+@pytest.fixture
+def no_child(monkeypatch):
+    """The public calls run their job in this process, which is quicker, and sees its patches."""
+    monkeypatch.setattr("kvfill.measure.api.run_isolated", lambda job, *given: job(*given))

@@ -1,16 +1,21 @@
 """Imports run one way."""
 
 import ast
+import graphlib
+import re
 import sys
 from pathlib import Path
 
 import pytest
+
+import kvfill.plugins
 
 ROOT = Path(__file__).parents[1]
 BASICS = ("torch", "kvfill.errors", "kvfill.log")
 CORE = (*BASICS, "numpy", "pydantic", "kvfill.plugins", "kvfill.core")
 RESULTS = ("kvfill.errors", "kvfill.text", "kvfill.measure")
 MEASURE = (*RESULTS, "kvfill.log", "numpy", "pydantic")
+JOBS = (*MEASURE, "kvfill.core", "kvfill.plugins")
 PAGE_FORMAT = [f"core/cache/{name}.py" for name in ("numbers", "codec", "page_format")]
 
 
@@ -29,24 +34,23 @@ ALLOWED = {
     "core": CORE,
     "plugins": (*RECORDING, "pydantic", "pluggy", "pytest", "kvfill.plugins"),
     "strategies": ("torch", "pydantic", "kvfill.plugins"),
-    "measure/backends/server": (*MEASURE, "vllm", "aiohttp", "prometheus_client", "kvfill.core"),
-    "measure/backends": (
-        *MEASURE,
-        "vllm",
-        "torch",
-        "aiohttp",
-        "platformdirs",
-        "kvfill.core",
-        "kvfill.plugins",
-    ),
+    "measure/engines/server": (*MEASURE, "vllm", "aiohttp", "prometheus_client", "kvfill.core"),
+    "measure/engines": (*MEASURE, "vllm", "torch", "kvfill.core"),
+    "measure/fills": (*JOBS, "vllm", "platformdirs", "kvfill.strategies"),
     "measure/prompts": (*MEASURE, "pyarrow"),
     "measure/reports": (*RESULTS, "jinja2", "matplotlib"),
-    "measure": (*MEASURE, "kvfill.core", "kvfill.plugins", "kvfill.strategies"),
+    "measure/workload": (*JOBS, "kvfill.strategies"),
+    "measure/comparison": JOBS,
+    "measure/jobs": (*JOBS, "kvfill.strategies"),
+    "measure": MEASURE,
     "cli": (*RESULTS, "pydantic", "rich", "yaml", "kvfill.cli", "kvfill.core", "kvfill.plugins"),
 }
-MAY_USE_THE_CONNECTOR = ("core/vllm", "measure/backends", "measure/backends/server")
-# It holds no vLLM, but it is the connector's own.
-REAL_PREFILL = "kvfill.core.vllm.real_prefill"
+MAY_USE_THE_CONNECTOR = ("core/vllm", "measure/engines", "measure/engines/server", "measure/fills")
+# Each part of measure/ imports only those after it.
+MEASURE_ORDER = [
+    *("__init__", "api", "jobs", "comparison", "sweep", "fills", "engines", "workload", "reports"),
+    *("process", "progress", "stats", "results", "backend", "config", "prompts", "caveats"),
+]
 FILES = sorted(
     {file.relative_to(ROOT) for folder in ALLOWED for file in (ROOT / folder).rglob("*.py")}
 )
@@ -57,7 +61,8 @@ def imports_of(file):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield node.module
+            # A name that is imported from a package may be one of its modules.
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 @pytest.mark.parametrize("file", FILES, ids=str)
@@ -65,12 +70,58 @@ def test_a_file_imports_only_what_its_folder_may(file):
     folder = next(folder for folder in ALLOWED if file.is_relative_to(folder))
     allowed = tuple(f"{name}." for name in (*ALLOWED[folder], *sys.stdlib_module_names))
     for module in imports_of(file):
-        assert f"{module}.".startswith(allowed) or module == "kvfill"
-        if module.startswith("kvfill.core.vllm") and module != REAL_PREFILL:
+        assert f"{module}.".startswith(allowed) or module in ("kvfill", "kvfill.__version__")
+        if module.startswith("kvfill.core.vllm"):
             assert folder in MAY_USE_THE_CONNECTOR
-        assert folder != "strategies" or not module.startswith("kvfill.plugins."), "not public"
+        if folder == "strategies" and module.startswith("kvfill.plugins."):
+            assert module.removeprefix("kvfill.plugins.") in kvfill.plugins.__all__, "not public"
 
 
-@pytest.mark.parametrize("name", ["backend", "caveats", "sweep", "timing", "workload"])
-def test_a_sweep_sees_an_engine_only_through_the_backend_interface(name):
-    assert not any("backends" in module for module in imports_of(f"measure/{name}.py"))
+def in_measure(file):
+    return [name for name in imports_of(file) if name.startswith("kvfill.measure.")]
+
+
+@pytest.mark.parametrize("file", [f for f in FILES if f.parts[0] == "measure"], ids=str)
+def test_the_parts_of_measure_import_in_one_order(file):
+    ours = file.parts[1].removesuffix(".py")
+    for module in in_measure(file):
+        assert MEASURE_ORDER.index(module.split(".")[2]) >= MEASURE_ORDER.index(ours), module
+        assert ours != "sweep" or "engines" not in module, "it sees only `Backend`"
+
+
+def test_no_files_import_each_other_in_a_cycle():
+    files = {module_of(str(file)).removesuffix(".__init__"): file for file in FILES}
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in in_measure(file)}
+        for module, file in files.items()
+    }
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_commands_reach_a_job_only_through_the_public_api():
+    for file in (file for file in FILES if file.parts[0] == "cli"):
+        assert not [name for name in in_measure(file) if name.split(".")[2] == "jobs"], file
+
+
+def private_names_of_others(file):
+    tree = ast.parse((ROOT / file).read_text())
+    nodes = list(ast.walk(tree))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    ours = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    named = {node.attr for node in attributes if getattr(node.value, "id", "") != "self"}
+    named |= {module.rpartition(".")[2] for module in imports_of(file)}
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        named |= {word.value for word in call.args if isinstance(word, ast.Constant)}
+    private = {name for name in named if re.fullmatch(r"_[A-Za-z]\w+", str(name))}
+    return private - ours - {"_replace", "_asdict", "_fields", "_total"}
+
+
+def test_vllms_private_names_stand_only_in_the_two_compat_modules():
+    found = {
+        str(file): names
+        for file in FILES
+        if file.parts[0] == "measure" or file.is_relative_to("core/vllm")
+        if (names := private_names_of_others(file))
+    }
+    assert found.keys() == {"core/vllm/compat.py", "measure/engines/compat.py"}, found

@@ -3,10 +3,10 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from kvfill import measure
 from kvfill.cli import arguments
 from kvfill.cli.prompt_arguments import add_prompt_arguments
 from kvfill.measure.config import DEFAULT_COMPARE_CONTEXT, DEFAULT_COMPARE_COUNT, CompareConfig
-from kvfill.measure.jobs.compare import run_compare
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,14 +27,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance",
         type=arguments.positive_number,
-        default=5.0,
         metavar="PERCENT",
-        help="how far from real prefill a recommended strategy may be (default: 5)",
+        help="how far from real prefill a recommended strategy may be "
+        + arguments.default_of(CompareConfig, "tolerance"),
     )
-    arguments.add_timing_arguments(parser, least_repeats=2, repeats=5)
+    arguments.add_timing_arguments(parser, CompareConfig, least_repeats=2)
 
 
 def run(args: Namespace) -> None:
     from kvfill.cli.reporting import run_and_report
 
-    run_and_report(run_compare, arguments.config_from(args, CompareConfig))
+    run_and_report(measure.compare, arguments.config_from(args, CompareConfig))

@@ -25,14 +25,14 @@ def run(args: Namespace) -> None:
     if not (args.tensor_parallel_size or args.kernel_block_size):
         raise KVFillError("give --tensor-parallel-size, --kernel-block-size or both")
 
-    from kvfill.cli.console import engine_screen, print_lines
+    from kvfill.cli.console import Screen, print_lines
     from kvfill.core.recording.convert import Conversion
     from kvfill.core.recording.reader import Recording
     from kvfill.measure.progress import Progress
 
     recording = Recording(args.folder.expanduser())
     conversion = Conversion(recording, args.tensor_parallel_size, args.kernel_block_size)
-    with engine_screen(verbose=True) as screen:
+    with Screen() as screen:
         total = conversion.write(
             args.out.expanduser(),
             lambda done, missing: screen.show(Progress("Converting", done, missing)),

@@ -3,11 +3,12 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from kvfill import measure
 from kvfill.cli import arguments
 from kvfill.cli.prompt_arguments import add_prompt_arguments
 from kvfill.errors import KVFillError
+from kvfill.measure.caveats.fill import FillKind
 from kvfill.measure.config import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES, RecordConfig
-from kvfill.measure.jobs.record import run_record
 from kvfill.text import counted
 
 
@@ -20,18 +21,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from kvfill.cli.console import engine_screen, print_lines
+    from kvfill.cli.console import Screen, print_lines
 
-    with engine_screen(args.verbose) as screen:
-        result = run_record(arguments.config_from(args, RecordConfig), screen.show)
+    with Screen() as screen:
+        result = measure.record(arguments.config_from(args, RecordConfig), screen.show)
     recorded = counted(result.recorded, "prompt")
     print_lines([f"Recorded {recorded}; {args.out} now holds {result.total}."])
-    if result.agrees_with_prefill is False:
-        raise KVFillError(result.warnings[-1])
-    print_lines(
-        [
-            "Its replay agrees with a real prefill."
-            if result.agrees_with_prefill
-            else result.warnings[-1]
-        ]
-    )
+    messages = {caveat.kind: caveat.message for caveat in result.caveats}
+    if not_exact := messages.get(FillKind.NOT_EXACT.kind):
+        raise KVFillError(not_exact)
+    agrees = "Its replay agrees with a real prefill."
+    print_lines([messages.get(FillKind.EXACTNESS_UNCHECKED.kind, agrees)])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from kvfill.core.cache.resolver import CacheLayer, Group, ResolvedGroup, formats_overlay
 from kvfill.core.config import FillConfig
 from kvfill.core.fill.banks import TIED_SCORES
-from kvfill.log import logger
+from kvfill.log import FOR_SERVERS, logger
 from kvfill.plugins import RawStrategy, Strategy
 
 HEADINGS = ("group", "kind", "layers", "block", "kernel block", "dtype", "writes")
@@ -35,21 +35,25 @@ def warn_of_config(strategy: Strategy, prefix_caching: bool) -> None:
             "OUTPUTS ARE NOT MEANINGFUL. Prefill is skipped and strategy %r stands in for it: "
             "use this engine only to measure speed.",
             strategy.name,
+            extra=FOR_SERVERS,
         )
     elif "tiled" in fidelities:
         logger.warning(
             "OUTPUTS ARE NOT MEANINGFUL for prompts that were not recorded: they get tiled KV, "
-            "which has real values but is approximate."
+            "which has real values but is approximate.",
+            extra=FOR_SERVERS,
         )
     elif "stitched" in fidelities:
         logger.warning(
             "OUTPUTS ARE NOT MEANINGFUL for prompts that were not recorded: they get stitched KV, "
-            "so the model continues a recorded passage and not the prompt."
+            "so the model continues a recorded passage and not the prompt.",
+            extra=FOR_SERVERS,
         )
     if prefix_caching:
         logger.warning(
             "prefix caching is on. Equal prompts will share blocks, which flatters decode speed, "
-            "and filled blocks get cached. Pass --no-enable-prefix-caching to avoid both."
+            "and filled blocks get cached. Pass --no-enable-prefix-caching to avoid both.",
+            extra=FOR_SERVERS,
         )
 
 

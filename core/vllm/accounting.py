@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvfill.core.vllm.metrics import FillStats
 from kvfill.core.vllm.reasons import REASONS
-from kvfill.log import logger
+from kvfill.log import FOR_SERVERS, logger
 from kvfill.plugins import Fidelity
 
 
@@ -72,10 +72,10 @@ class Accounting:
         elif not admission.resumed:
             self._count_not_filled(receipt, admission)
 
-    def warn_once(self, message: str, topic: str | None = None) -> None:
+    def warn_once(self, message: str, topic: str | None = None, for_servers: bool = False) -> None:
         if (topic or message) not in self._warned:
             self._warned.add(topic or message)
-            logger.warning("%s", message)
+            logger.warning("%s", message, extra=FOR_SERVERS if for_servers else None)
 
     def _count_not_filled(self, receipt: Receipt, admission: Admission) -> None:
         if admission.num_prefill_tokens:
@@ -87,5 +87,6 @@ class Accounting:
         if why := REASONS[reason]:
             self.warn_once(
                 f"a request runs a real prefill, because {why}. Later ones are only "
-                f"counted, as {reason}."
+                f"counted, as {reason}.",
+                for_servers=True,
             )

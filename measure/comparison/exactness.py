@@ -4,6 +4,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.caveats.fill import FillKind
 from kvfill.measure.engines.local.engine import InProcessEngine, Logprobs
 from kvfill.plugins.discovery import PREFILL
 
@@ -21,6 +23,11 @@ def sample_of(prompts: Sequence[list[int]]) -> list[list[int]]:
     """A few to check a new recording on, and only one if all are long."""
     chosen = sorted(prompts, key=lambda prompt: abs(len(prompt) - TELLING_LENGTH))[:SAMPLED_PROMPTS]
     return chosen if sum(map(len, chosen)) <= SAMPLED_TOKENS else chosen[:1]
+
+
+def exactness_caveats(name: str, agrees: bool | None) -> list[Caveat]:
+    kind = FillKind.EXACTNESS_UNCHECKED if agrees is None else FillKind.NOT_EXACT
+    return [] if agrees else [kind(name=name)]
 
 
 class ExactnessCheck:

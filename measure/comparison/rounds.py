@@ -2,18 +2,22 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from kvfill.errors import KVFillError
-from kvfill.measure import caveats
 from kvfill.measure.backend import Backend, Run
-from kvfill.measure.comparison.exactness import ExactnessCheck
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.caveats.engine import EngineKind
+from kvfill.measure.caveats.fill import FillKind
+from kvfill.measure.caveats.timing import TimingKind
+from kvfill.measure.comparison.exactness import ExactnessCheck, exactness_caveats
 from kvfill.measure.comparison.verdict import Judge, cheapest_within
 from kvfill.measure.config import CompareConfig, StrategyChoice
 from kvfill.measure.engines.local.engine import InProcessEngine
 from kvfill.measure.engines.local.probes import Probed, run_probed
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import CompareProvenance, CompareResult, Outcome
+from kvfill.measure.results.provenance import forcing_caveats
 from kvfill.measure.stats.intervals import paired_change
 from kvfill.measure.stats.search import largest_passing
 from kvfill.measure.stats.timer import Timing, first_token_ms, pooled, time_run
@@ -108,15 +112,32 @@ class Comparison:
         expert_parallel = bool(self._provenance.expert_parallel)
         judge = Judge(real, tolerance, self._engine.info.is_moe, expert_parallel)
         filled = {name: judge.judged(self._against(name, real)) for name in self._filled}
-        found = caveats.of_comparison(real, filled, self._provenance)
-        return CompareResult(
-            warnings=[*self._engine.warnings(), *found],
+        result = CompareResult(
             complete=rounds == self._config.repeats,
             runs={PREFILL: real, **filled},
             recommended=cheapest_within(filled),
             tolerance=tolerance,
             provenance=self._provenance.model_copy(update={"repeats": rounds}),
         )
+        return result.with_caveats([*self._engine.caveats(), *self._caveats(real, filled)])
+
+    def _caveats(self, real: Outcome, filled: Mapping[str, Outcome]) -> Iterator[Caveat]:
+        if self._provenance.has_experts and real.distinct_experts is None:
+            yield EngineKind.EXPERTS_UNCOUNTED()
+        if real.non_finite_logits is None:
+            yield EngineKind.LOGITS_UNCHECKED()
+        for name, outcome in filled.items():
+            if outcome.prefilled_tokens:
+                yield FillKind.PREFILLED(name=name, tokens=outcome.prefilled_tokens)
+            if outcome.own_prompts:
+                yield FillKind.OWN_PASSAGES(name=name)
+            if "tiled" in (outcome.fidelity or ""):
+                yield FillKind.TILED(name=name)
+            if outcome.fidelity == "exact" and not outcome.own_prompts:
+                yield from exactness_caveats(name, outcome.agrees_with_prefill)
+        if any(outcome.preemptions for outcome in (real, *filled.values())):
+            yield TimingKind.PREEMPTED(name="At this --count", preemptions="preemptions")
+        yield from forcing_caveats(self._provenance)
 
     def _against(self, name: str, real: Outcome) -> Outcome:
         outcome = self._outcome(name)
@@ -139,7 +160,7 @@ class Comparison:
             for ours, theirs in zip(*pair, strict=True)
         ]
         return Outcome(
-            ttft_ms=statistics.median(float(first_token_ms(run.events).mean()) for run in runs),
+            ttft_ms=statistics.median(float(first_token_ms(run.timeline).mean()) for run in runs),
             tpot_ms=statistics.median(tpots),
             step_ms=statistics.median(self._steps_ms(name)),
             tpot_change=None,

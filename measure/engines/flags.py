@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from kvfill.core.vllm.realism import why_values_matter
 from kvfill.core.vllm.requirement import require_vllm
 from kvfill.errors import KVFillError
 from kvfill.measure.engines.serve_flags import parse_serve_flags
+from kvfill.text import first_problem
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -21,6 +22,12 @@ if TYPE_CHECKING:
     from vllm.tokenizers import TokenizerLike
 
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken*", "*.tiktoken")
+FIT_TO_CACHE = -1  # vLLM's value for "the longest that the cache can hold"
+# What a completion gets where the model's generation_config is silent too.
+PLAIN_SAMPLING = {
+    **{"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0},
+    **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+}
 ONLY_FOR_SEVERAL_RANKS = ("enable_dbo", "enable_eplb", "enable_elastic_ep", "all2all_backend")
 
 
@@ -31,8 +38,12 @@ class EngineFlags:
         words: Sequence[str],
         can_serve: bool = False,
         one_rank: bool = False,
+        is_served: bool = False,
     ) -> None:
-        """With data parallel, `can_serve` keeps its flags and `one_rank` leaves them out."""
+        """With data parallel, `can_serve` keeps its flags and `one_rank` leaves them out.
+
+        With `is_served` they are for a server, whatever its number of ranks.
+        """
         # With the scheduler in this process, each call is one step and can be timed as one.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         if model and model.startswith((".", "/", "~")) and not Path(model).exists():
@@ -42,7 +53,7 @@ class EngineFlags:
         from vllm.renderers.chat_utils import load_chat_template
 
         try:
-            parsed = parse_serve_flags(model, words)
+            parsed = parse_serve_flags(model, words, is_served)
             self.args: AsyncEngineArgs = AsyncEngineArgs.from_cli_args(parsed.engine)
             # What `apply_chat_template` takes beside the messages.
             self.chat_options: dict[str, Any] = parsed.chat.default_chat_template_kwargs or {}
@@ -59,7 +70,7 @@ class EngineFlags:
         self.num_ranks: int = self.args.data_parallel_size
         if one_rank:
             self._drop_data_parallel()
-        if self.args.data_parallel_size > 1 and not can_serve:
+        if self.args.data_parallel_size > 1 and not (can_serve or is_served):
             raise KVFillError(
                 "this command drives one engine, so it cannot take --data-parallel-size; "
                 "`kvfill bench` and `kvfill record` can"
@@ -88,6 +99,18 @@ class EngineFlags:
 
     def why_values_matter(self, speculates: bool) -> str | None:
         return why_values_matter(self.model_config, speculates)
+
+    def sampling(self, overrides: Mapping[str, float]) -> dict[str, float]:
+        """What `vllm serve` gives a request that names only the overrides."""
+        of_the_model = self.model_config.get_diff_sampling_param()
+        defaults = {name: of_the_model.get(name, plain) for name, plain in PLAIN_SAMPLING.items()}
+        return {**defaults, **overrides}
+
+    def set_sweep_defaults(self, keeps_prefix_caching: bool = False) -> None:
+        if self.args.enable_prefix_caching is None and not keeps_prefix_caching:
+            self.args.enable_prefix_caching = False
+        if self.args.max_model_len is None:
+            self.args.max_model_len = FIT_TO_CACHE
 
     def _drop_data_parallel(self) -> None:
         """Leave one rank, without what only several can use."""
@@ -123,5 +146,5 @@ class EngineFlags:
 def cause_of(error: BaseException) -> str:
     """The words of an error, without the dump that pydantic wraps around vLLM's messages."""
     if isinstance(error, ValidationError):
-        return error.errors()[0]["msg"].removeprefix("Value error, ")
+        return first_problem(error, with_field=False)
     return str(error) or type(error).__name__

@@ -15,13 +15,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 import vllm
 from vllm import envs
-from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
 import kvfill
 from kvfill.core.vllm.realism import has_dummy_weights
 from kvfill.measure.backend import EngineInfo
 from kvfill.measure.engines.flags import EngineFlags
-from kvfill.measure.engines.local.engine import InProcessEngine
 from kvfill.measure.results.models import Provenance
 
 if TYPE_CHECKING:
@@ -35,11 +33,24 @@ class WorkerInfo(NamedTuple):
     cuda_graph_mode: str  # A worker lowers it to what its attention backends support.
 
 
-def provenance_of(engine: InProcessEngine, flags: EngineFlags) -> Provenance:
-    config = engine.config
-    kv_cache_tokens = get_kv_cache_capacity(config, engine.scheduler.kv_cache_config)[0]
-    workers = engine.on_workers(describe_worker)
-    return describe_engine(config, flags, engine.info, workers, kv_cache_tokens)
+def engine_info(
+    config: VllmConfig, flags: EngineFlags, token_budget: int, drafts: int
+) -> EngineInfo:
+    model = config.model_config
+    if model.max_model_len < flags.model_config.max_model_len:
+        source = "what the KV cache can hold"
+    else:
+        source = "--max-model-len" if (flags.args.max_model_len or 0) > 0 else "the model"
+    return EngineInfo(
+        max_model_len=model.max_model_len,
+        max_model_len_source=source,
+        vocab_size=model.get_vocab_size(),
+        seed=model.seed or 0,
+        max_num_batched_tokens=token_budget,
+        num_speculative_tokens=drafts,
+        is_moe=model.is_moe,
+        is_on_gpu=config.device_config.device_type != "cpu",
+    )
 
 
 def describe_engine(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from kvfill.errors import KVFillError
+from kvfill.measure.engines.compat import flags_of
 from kvfill.text import read_text
 
 if TYPE_CHECKING:
@@ -41,7 +42,9 @@ class ServeFlags(NamedTuple):
     server_words: list[str]  # for a server that kvfill starts, secrets included
 
 
-def parse_serve_flags(model: str | None, words: Sequence[str]) -> ServeFlags:
+def parse_serve_flags(
+    model: str | None, words: Sequence[str], is_served: bool = False
+) -> ServeFlags:
     from vllm.engine.arg_utils import AsyncEngineArgs
 
     parser = AsyncEngineArgs.add_cli_args(_new_parser())
@@ -52,7 +55,7 @@ def parse_serve_flags(model: str | None, words: Sequence[str]) -> ServeFlags:
     model = model or models[-1]
     options = [option for option in options if option.name != "--model"]
 
-    engine_flags = _flags_of(parser)
+    engine_flags = flags_of(parser)
     others = [option for option in options if option.name not in engine_flags]
     chat = Namespace(chat_template=None, default_chat_template_kwargs=None)
     front_end: list[Option] = []
@@ -60,11 +63,11 @@ def parse_serve_flags(model: str | None, words: Sequence[str]) -> ServeFlags:
         from vllm.entrypoints.cli.serve import make_arg_parser
 
         server = make_arg_parser(_new_parser())
-        front_end = [option for option in others if option.name in _flags_of(server)]
+        front_end = [option for option in others if option.name in flags_of(server)]
         chat = server.parse_args(_words_of([o for o in front_end if o.name in CHAT_FLAGS]))
     engine = parser.parse_args(_words_of([o for o in options if o not in front_end]))
     engine.model = model
-    used = CHAT_FLAGS + (SERVER_FLAGS if engine.data_parallel_size > 1 else ())
+    used = CHAT_FLAGS + (SERVER_FLAGS if is_served or engine.data_parallel_size > 1 else ())
     left_out = [option for option in front_end if option.name not in used]
     kept = [option for option in options if option not in left_out]
     return ServeFlags(
@@ -97,7 +100,7 @@ def without_secrets(options: Sequence[Option]) -> list[str]:
         # vLLM also takes a flag by its first letters.
         if len(name) > len("--hf-") and SECRET_FLAG.startswith(name):
             flag, equals, _ = words[0].partition("=")
-            words = [flag + "=REDACTED" * bool(equals), *["REDACTED"] * (len(words) - 1)]
+            words = [f"{flag}=REDACTED" if equals else flag, *("REDACTED" for _ in words[1:])]
         shown += words
     return shown
 
@@ -130,10 +133,6 @@ def _value_of(option: Option) -> str:
 
 def _words_of(options: Sequence[Option]) -> list[str]:
     return [word for option in options for word in option.words]
-
-
-def _flags_of(parser: FlexibleArgumentParser) -> set[str]:
-    return set(parser._option_string_actions)  # argparse has no public list.
 
 
 def _new_parser() -> FlexibleArgumentParser:

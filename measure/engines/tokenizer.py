@@ -1,7 +1,7 @@
 """Turns a prompt file into the tokens that a server would see, and checks them."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any
@@ -77,7 +77,6 @@ def tokenize(
     say: Callable[[str], object],
 ) -> list[list[int]]:
     """Up to `most` prompts, each of which leaves room for `output_len` tokens."""
-    vocab = flags.model_config.get_vocab_size()
     max_length = flags.model_config.max_model_len
     longest = min(context or max_length + 1, max_length + 1)
     prompts: list[list[int]] = []
@@ -88,11 +87,7 @@ def tokenize(
         else:
             found = ((entry.where, encoder.tokens(entry, longest)) for entry in file.entries)
         for where, tokens in found:
-            if outside := [token for token in tokens if not 0 <= token < vocab]:
-                raise KVFillError(
-                    f"{where}: token {outside[0]} is outside the vocabulary, "
-                    f"which is 0 to {vocab - 1}"
-                )
+            _require_in_vocabulary(tokens, flags, where)
             if len(tokens) + output_len > max_length:
                 length = f"{len(tokens)}{' or more' * (len(tokens) > max_length)}"
                 raise KVFillError(
@@ -119,6 +114,23 @@ def tokenize(
     if not prompts:
         raise KVFillError(f"{file.path} holds no prompt of {context or 2} tokens")
     return prompts
+
+
+def whole_prompts(flags: EngineFlags, entries: Iterable[Entry]) -> Iterator[list[int]]:
+    """One that is over the model's length is cut just beyond it."""
+    with Encoder(flags) as encoder:
+        for entry in entries:
+            tokens = encoder.tokens(entry, flags.model_config.max_model_len + 1)
+            _require_in_vocabulary(tokens, flags, entry.where)
+            yield tokens
+
+
+def _require_in_vocabulary(tokens: list[int], flags: EngineFlags, where: str) -> None:
+    vocab = flags.model_config.get_vocab_size()
+    if outside := [token for token in tokens if not 0 <= token < vocab]:
+        raise KVFillError(
+            f"{where}: token {outside[0]} is outside the vocabulary, which is 0 to {vocab - 1}"
+        )
 
 
 def require_count(prompts: list[list[int]], count: int | None, file: PromptFile) -> None:

@@ -1,17 +1,18 @@
-"""Checks the strategies that a user chose, before any engine starts."""
+"""Parses the fill that a user chose, once, and before any engine starts."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from pydantic import Field
 
-from kvfill.core.config import build_strategy, describe_strategy
+from kvfill.core.config import describe_strategy
 from kvfill.core.recording.manifest import MAX_PROMPTS
 from kvfill.core.recording.reader import Recording
 from kvfill.core.vllm.real_prefill import parse_offline_config
 from kvfill.errors import KVFillError
 from kvfill.measure.config import AUTO, REAL, CompareConfig, StrategyChoice
+from kvfill.measure.fills.fill import Fill
 from kvfill.plugins import Strategy, StrategyOptions
 from kvfill.plugins.discovery import discover, find_strategy
 from kvfill.plugins.options import validate
@@ -25,45 +26,41 @@ class RealOptions(StrategyOptions):
     passage_tokens: int | None = Field(default=None, ge=2)
 
 
-class Chosen(NamedTuple):
-    description: dict[str, Any]  # with every option spelled out
-    may_prefill: bool
-    recording: Recording | None  # the one that it replays
-    is_synthetic: bool
-    stitched_bank_mib: int | None  # None unless it stitches
+class Real(NamedTuple):
+    """`real`, or `auto`. It becomes a `Fill` once an engine has made its starter recording."""
 
-    @property
-    def stitches(self) -> bool:
-        return self.stitched_bank_mib is not None
+    options: RealOptions
+    only_if_values_matter: bool = False
 
 
-def check_choice(choice: StrategyChoice) -> Chosen:
+class ReplayOfThePrompts:
+    """It becomes a `Fill` once a comparison has recorded its prompts."""
+
+
+Wanted: TypeAlias = Fill | Real | ReplayOfThePrompts
+
+
+def parse_choice(choice: StrategyChoice) -> Fill | Real:
+    options = dict(choice) if isinstance(choice, dict) else {"name": choice}
+    # An installed strategy keeps its own name, whatever that is.
+    if (name := options.pop("name", None)) in (REAL, AUTO) and name not in discover().usable:
+        return Real(validate(RealOptions, options, f"strategy {name!r}"), name == AUTO)
+    return fill_of(choice)
+
+
+def fill_of(choice: StrategyChoice) -> Fill:
     strategy = parse_offline_config({"strategy": choice}).strategy
-    fidelities = strategy.fidelities()
-    stitches = isinstance(strategy, Replay) and "stitched" in fidelities
-    return Chosen(
+    fidelities, recording = strategy.fidelities(), recording_of(strategy)
+    stitches = recording is not None and "stitched" in fidelities
+    return Fill(
+        name=strategy.name,
+        choice=choice,
         description=describe_strategy(strategy, choice),
         may_prefill=not fidelities - {"exact"},
-        recording=recording_of(strategy),
         is_synthetic="synthetic" in fidelities,
+        recording=recording,
         stitched_bank_mib=strategy.options.bank_mib if stitches else None,
     )
-
-
-def real_options(choice: StrategyChoice, name: str = REAL) -> RealOptions | None:
-    """If the choice has this name. An installed strategy keeps its own, whatever that is."""
-    options = dict(choice) if isinstance(choice, dict) else {"name": choice}
-    if options.pop("name", None) != name or name in discover().usable:
-        return None
-    return validate(RealOptions, options, f"strategy {name!r}")
-
-
-def waits_for_the_engine(choice: StrategyChoice) -> bool:
-    """Whether it is `real` or `auto`. Any other choice is checked."""
-    if real_options(choice) or real_options(choice, AUTO):
-        return True
-    check_choice(choice)
-    return False
 
 
 def recording_of(strategy: Strategy) -> Recording | None:
@@ -80,26 +77,25 @@ def replay_of(folder: str | Path) -> StrategyChoice:
     return {"name": Replay.name, "path": str(folder)}
 
 
-def choices_to_compare(
-    config: CompareConfig, say: Callable[[str], object]
-) -> dict[str, StrategyChoice | None]:
-    """By the name of their run. None stands for a replay whose recording is still to be made."""
+def fills_to_compare(config: CompareConfig, say: Callable[[str], object]) -> dict[str, Wanted]:
+    """By the name of their run."""
     for problem in [] if config.strategies else discover().problems:
         say(f"Left out: {problem}")
-    choices: dict[str, StrategyChoice | None] = {}
+    fills: dict[str, Wanted] = {}
     for choice in config.strategies or discover().usable:
-        checked: StrategyChoice | None = choice
-        if real_options(choice):
-            choices[f"{REAL} #{len(choices) + 1}" if REAL in choices else REAL] = choice
-            continue
-        if isinstance(choice, str) and find_strategy(choice) is Replay:
-            checked = replay_of(config.recording) if config.recording else None
         try:
-            name = Replay.name if checked is None else build_strategy(checked).name
+            name, wanted = _to_compare(choice, config.recording)
         except KVFillError as error:
-            if config.strategies or isinstance(checked, dict):
+            if config.strategies or choice == Replay.name:
                 raise
             say(f"Left out: {error}. Give its options with --strategy.")
             continue
-        choices[f"{name} #{len(choices) + 1}" if name in choices else name] = checked
-    return choices
+        fills[f"{name} #{len(fills) + 1}" if name in fills else name] = wanted
+    return fills
+
+
+def _to_compare(choice: StrategyChoice, recording: str | Path | None) -> tuple[str, Wanted]:
+    if isinstance(choice, str) and choice != REAL and find_strategy(choice) is Replay:
+        return Replay.name, fill_of(replay_of(recording)) if recording else ReplayOfThePrompts()
+    wanted = parse_choice(choice)
+    return (REAL if isinstance(wanted, Real) else wanted.name), wanted

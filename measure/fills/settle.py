@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from kvfill.core.recording.convert import Conversion
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.reader import Recording
 from kvfill.errors import EngineError
-from kvfill.log import WarningCollector, logger
-from kvfill.measure.config import AUTO, REAL, BenchConfig, EngineConfig, StrategyChoice
+from kvfill.log import WarningCollector
+from kvfill.measure.caveats.fill import FillKind
+from kvfill.measure.config import REAL, EngineConfig
 from kvfill.measure.engines.flags import EngineFlags
-from kvfill.measure.fills.choice import RealOptions, check_choice, real_options, stitching_of
-from kvfill.measure.jobs.flags import set_sweep_defaults
+from kvfill.measure.fills.choice import Real, RealOptions, fill_of, stitching_of
+from kvfill.measure.fills.fill import Fill
 from kvfill.measure.process.isolation import run_isolated
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import Result
@@ -24,86 +26,35 @@ from kvfill.strategies.random import Random
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from kvfill.measure.engines.local.engine import InProcessEngine
-
-# The batch that a search is taken to reach, for sizing a starter recording.
-SEARCHED_BATCH = 256
-
-
-class Settled(NamedTuple):
-    choice: StrategyChoice
-    reason: str | None = None  # which was chosen and why, unless the user named it
-
 
 class ReplicaConfig(EngineConfig):
-    """One engine, to record for a data-parallel server with these flags."""
+    """One engine, to record for a server with these flags."""
 
     options: RealOptions
     largest_batch: int
-    over_all_devices: bool
+    over_all_devices: bool = False
 
 
 class Starter(Result):
     folder: Path
 
 
-def settle_on_engine(
-    config: BenchConfig, engine: InProcessEngine, flags: EngineFlags, on_progress: OnProgress
-) -> Settled:
-    from kvfill.measure.fills.starter import cached_starter
-
-    def make(options: RealOptions) -> Path:
-        return cached_starter(engine, flags, options, _largest_batch(config), on_progress)
-
-    settled = _settle(config.strategy, flags, engine.info.num_speculative_tokens > 0, make)
-    if settled.reason:
-        engine.set_strategy(settled.choice)
-    return settled
-
-
-def settle_for_server(config: BenchConfig, flags: EngineFlags, on_progress: OnProgress) -> Settled:
-    """For a data-parallel server that is yet to start. An engine of its own makes the recording."""
-
-    def make(options: RealOptions) -> Path:
-        replica = ReplicaConfig(
-            **config.model_dump(include=set(EngineConfig.model_fields)),
-            options=options,
-            largest_batch=_largest_batch(config),
-            over_all_devices=False,
-        )
-        try:
-            folder = run_isolated(_record_on_replica, replica, on_progress).folder
-        except EngineError as error:
-            if not flags.model_config.is_moe:
-                raise
-            # Its experts are spread over all the ranks, so one rank's devices may not hold them.
-            on_progress(Progress(f"On one rank's devices {error}. Trying all of them."))
-            replica = replica.model_copy(update={"over_all_devices": True})
-            folder = run_isolated(_record_on_replica, replica, on_progress).folder
-        choice = json.dumps(stitching_of(folder))
-        on_progress(Progress(f"To skip that engine next time, give --strategy '{choice}'"))
-        return folder
-
-    return _settle(config.strategy, flags, flags.speculates, make)
-
-
-def _settle(
-    choice: StrategyChoice,
-    flags: EngineFlags,
-    speculates: bool,
-    make_starter: Callable[[RealOptions], Path],
-) -> Settled:
-    if options := real_options(choice):
-        return Settled(stitching_of(make_starter(options)), f"{REAL}, as asked")
-    if (options := real_options(choice, AUTO)) is None:
+def settle(
+    wanted: Fill | Real, flags: EngineFlags, make_starter: Callable[[RealOptions], Path]
+) -> Fill:
+    if isinstance(wanted, Fill):
         why = flags.why_values_matter(speculates=False)  # Each point's acceptance has its own say.
-        if why and check_choice(choice).is_synthetic and not flags.has_dummy_weights:
-            logger.warning(
-                "a synthetic fill can measure this model wrong, because %s. Use --strategy real.",
-                why,
-            )
-        return Settled(choice)
-    if not (why := flags.why_values_matter(speculates)):
+        if why and wanted.is_synthetic and not flags.has_dummy_weights:
+            FillKind.SYNTHETIC_FILL.warn(why=why, remedy="Use --strategy real.")
+        return wanted
+
+    def real(reason: str) -> Fill:
+        stitching = fill_of(stitching_of(make_starter(wanted.options)))
+        return replace(stitching, reason=f"{REAL}, {reason}")
+
+    if not wanted.only_if_values_matter:
+        return real("as asked")
+    if not (why := flags.why_values_matter(flags.speculates)):
         why = (
             "without experts, sparse attention or speculation, speed does not depend on the values"
         )
@@ -111,21 +62,35 @@ def _settle(
         why = "with dummy weights no KV is real"
     else:
         try:
-            return Settled(stitching_of(make_starter(options)), f"{REAL}, because {why}")
+            return real(f"because {why}")
         except (RecordingError, EngineError, OSError) as error:
-            logger.warning("real KV could not be made, though %s: %s.", why, error)
+            FillKind.NO_REAL_KV.warn(why=why, error=error)
             why = "real KV could not be made"
-    return Settled(Random.name, f"{Random.name}, because {why}")
+    return replace(fill_of(Random.name), reason=f"{Random.name}, because {why}")
 
 
-def _largest_batch(config: BenchConfig) -> int:
-    return max(*config.batches, SEARCHED_BATCH if config.max_tpot_ms else 0)
+def starter_for_server(
+    replica: ReplicaConfig, has_spread_experts: bool, on_progress: OnProgress
+) -> Path:
+    """For a server that is yet to start. An engine of its own makes the recording."""
+    try:
+        folder = run_isolated(_record_on_replica, replica, on_progress).folder
+    except EngineError as error:
+        if not has_spread_experts:
+            raise
+        # Its experts are spread over all the ranks, so one rank's devices may not hold them.
+        on_progress(Progress(f"On one rank's devices {error}. Trying all of them."))
+        replica = replica.model_copy(update={"over_all_devices": True})
+        folder = run_isolated(_record_on_replica, replica, on_progress).folder
+    choice = json.dumps(stitching_of(folder))
+    on_progress(Progress(f"To skip that engine next time, give --strategy '{choice}'"))
+    return folder
 
 
 def _record_on_replica(config: ReplicaConfig, on_progress: OnProgress) -> Starter:
     model = str(config.model) if config.model else None
     flags = EngineFlags(model, config.engine_flags, one_rank=True)
-    set_sweep_defaults(flags)
+    flags.set_sweep_defaults()
     size = flags.args.tensor_parallel_size
     if config.over_all_devices:
         flags.args.tensor_parallel_size *= flags.num_ranks

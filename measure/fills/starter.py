@@ -48,7 +48,7 @@ def write_passages(
         Progress(f"The model writes {counted(len(numbers), 'passage')} of {tokens} tokens.")
     )
     engine.set_strategy(PREFILL)
-    return engine.write_on(openings, tokens, seeds=numbers, on_progress=on_progress)
+    return engine.continue_texts(openings, tokens, seeds=numbers, on_progress=on_progress)
 
 
 def cached_starter(

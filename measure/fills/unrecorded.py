@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvfill.core.recording.index import PromptIndex
 from kvfill.core.recording.page_file import token_bytes
 from kvfill.core.recording.reader import Recording
-from kvfill.log import logger
+from kvfill.measure.caveats.fill import FillKind
 
 
 def warn_of_unrecorded(prompts: Sequence[list[int]], recording: Recording) -> None:
@@ -13,11 +13,4 @@ def warn_of_unrecorded(prompts: Sequence[list[int]], recording: Recording) -> No
     index = PromptIndex(((recording.tokens(p), manifest.can_cut(p)) for p in manifest.prompts), 1)
     prefixes = ((index.longest_prefix(token_bytes(prompt)), len(prompt)) for prompt in prompts)
     if lacking := sum(not found or found.tokens < length - 1 for found, length in prefixes):
-        logger.warning(
-            "the recording in %s lacks %d of the %d prompts, so they are not replayed whole. Add "
-            "them with `kvfill record` and the same --prompts and --context. kvfill 0.1.0 left "
-            "blank lines out of text and tools out of chats, so it recorded other prompts.",
-            recording.folder,
-            lacking,
-            len(prompts),
-        )
+        FillKind.NOT_RECORDED.warn(folder=recording.folder, lacking=lacking, total=len(prompts))

@@ -14,6 +14,7 @@ from kvfill.measure.config import (
 )
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.tokenizer import require_count, tokenize
+from kvfill.measure.fills.fill import Fill
 from kvfill.measure.jobs.flags import engine_flags_of, prompt_file_of
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import CompareProvenance, CompareResult
@@ -26,10 +27,12 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
 
     from kvfill.core.recording.folder import RecordingFolder
     from kvfill.measure.fills.choice import (
-        check_choice,
-        choices_to_compare,
-        real_options,
+        Real,
+        RealOptions,
+        fill_of,
+        fills_to_compare,
         replay_of,
+        stitching_of,
     )
     from kvfill.measure.fills.unrecorded import warn_of_unrecorded
     from kvfill.plugins.discovery import PREFILL
@@ -38,53 +41,62 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
         on_progress(Progress(message))
 
     warnings = WarningCollector()
-    wanted = choices_to_compare(config, say)
+    wanted = fills_to_compare(config, say)
     flags = engine_flags_of(config, on_progress)
     flags.args.enable_prefix_caching = False
     values_matter = flags.why_values_matter(flags.speculates) and not flags.has_dummy_weights
     if not config.strategies and (values_matter or not file):
-        wanted.setdefault(REAL, REAL)
+        wanted.setdefault(REAL, Real(RealOptions()))
     if file:
         prompts = tokenize(file, flags, config.context, count, config.output_len, say)
         require_count(prompts, config.count, file)
-        for choice in wanted.values():
-            if choice and not real_options(choice):
-                chosen = check_choice(choice)
-                if chosen.recording and not chosen.stitches:
-                    warn_of_unrecorded(prompts, chosen.recording)
+        for fill in wanted.values():
+            if isinstance(fill, Fill) and fill.recording and not fill.stitches:
+                warn_of_unrecorded(prompts, fill.recording)
     lengths = list(map(len, prompts)) if file else [_stitched_length(config, flags)] * count
     say(f"Comparing on {counted(len(lengths), 'prompt')}, as one batch.")
 
     from kvfill.measure.comparison.rounds import Comparison, require_room
-    from kvfill.measure.comparison.stitched_runs import StitchedRuns
     from kvfill.measure.engines.local.engine import running_engine
-    from kvfill.measure.engines.provenance import provenance_of
     from kvfill.measure.fills.record import record_prompts
+    from kvfill.measure.fills.starter import cached_starter
 
     with running_engine(flags, PREFILL, warnings, on_progress) as engine, ExitStack() as cleanup:
         require_room(engine, lengths, config.output_len)
-        stitched = StitchedRuns(engine, flags, wanted, lengths, on_progress)
-        if not file:
-            prompts = stitched.shared_prompts()
-        scratch = ""
-        if None in wanted.values():
+
+        def real(options: RealOptions) -> Fill:
+            starter = cached_starter(engine, flags, options, len(lengths), on_progress)
+            return fill_of(stitching_of(starter))
+
+        def passages_of(fill: Fill) -> list[list[int]]:
+            return list(fill.workload(engine.info, config.output_len).passages(lengths))
+
+        reals = {
+            name: real(each.options) for name, each in wanted.items() if isinstance(each, Real)
+        }
+        fills = {name: each for name, each in (wanted | reals).items() if isinstance(each, Fill)}
+        if not file:  # Every run then has the passages of the first one that stitches.
+            stitching = (fill for fill in fills.values() if fill.stitches)
+            prompts = passages_of(next(stitching, None) or real(RealOptions()))
+        if len(fills) < len(wanted):
             scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kvfill-"))
             with RecordingFolder(Path(scratch)) as folder:
                 record_prompts(engine, folder, prompts, on_progress)
-        choices = {name: choice or replay_of(scratch) for name, choice in wanted.items()}
-        choices |= stitched.choices
-        for choice in choices.values():
-            engine.set_strategy(choice)  # One that does not suit fails before the long part.
-        engine.warnings()  # Shows theirs before it, too.
+            replay = fill_of(replay_of(scratch))
+            fills = {name: fills.get(name, replay) for name in wanted}
+        for fill in fills.values():
+            engine.set_strategy(fill.choice)  # One that does not suit fails before the long part.
+        own = {name: ours for name, fill in reals.items() if (ours := passages_of(fill)) != prompts}
+        engine.caveats()  # Shows theirs before it, too.
         provenance = CompareProvenance(
-            **provenance_of(engine, flags).model_dump(),
-            strategies=[check_choice(choice).description for choice in choices.values()],
+            **engine.provenance().model_dump(),
+            strategies=[fill.description for fill in fills.values()],
             prompts=str(config.prompts or "stitched passages"),
             prompt_tokens=lengths,
             output_len=config.output_len,
             repeats=config.repeats,
         )
-        own = {name: theirs for name, theirs in stitched.prompts.items() if theirs != prompts}
+        choices = {name: fill.choice for name, fill in fills.items()}
         return Comparison(engine, choices, prompts, config, provenance, own).run(on_progress)
 
 

@@ -2,18 +2,19 @@
 
 from pathlib import Path
 
-from kvfill.measure.config import BenchConfig, EngineConfig, PromptsConfig, RecordConfig
+from kvfill.measure.config import DeploymentConfig, EngineConfig, PromptsConfig, RecordConfig
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.prompts.files import PromptFile, read_prompt_file
 
-FIT_TO_CACHE = -1  # vLLM's value for "the longest that the cache can hold"
 
-
-def engine_flags_of(config: EngineConfig, on_progress: OnProgress) -> EngineFlags:
+def engine_flags_of(
+    config: EngineConfig, on_progress: OnProgress, is_served: bool = False
+) -> EngineFlags:
     model = str(config.model) if config.model else None
     records = isinstance(config, RecordConfig)
-    flags = EngineFlags(model, config.engine_flags, isinstance(config, BenchConfig), records)
+    can_serve = isinstance(config, DeploymentConfig)
+    flags = EngineFlags(model, config.engine_flags, can_serve, records, is_served)
     if records and flags.num_ranks > 1:
         on_progress(Progress("Recording on one data-parallel rank: its KV suits them all."))
     if flags.left_out:
@@ -28,10 +29,3 @@ def prompt_file_of(config: PromptsConfig, count: int | None) -> PromptFile | Non
     file = read_prompt_file(Path(config.prompts), config, count)
     file.require_text()
     return file
-
-
-def set_sweep_defaults(flags: EngineFlags) -> None:
-    if flags.args.enable_prefix_caching is None:
-        flags.args.enable_prefix_caching = False
-    if flags.args.max_model_len is None:
-        flags.args.max_model_len = FIT_TO_CACHE

@@ -9,8 +9,9 @@ from kvfill.measure.config import (
     STARTER_PASSAGES,
     RecordConfig,
 )
+from kvfill.measure.engines.flags import FIT_TO_CACHE
 from kvfill.measure.engines.tokenizer import require_count, tokenize
-from kvfill.measure.jobs.flags import FIT_TO_CACHE, engine_flags_of, prompt_file_of
+from kvfill.measure.jobs.flags import engine_flags_of, prompt_file_of
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import (
     RecordResult,
@@ -43,8 +44,7 @@ def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
         flags.args.max_model_len = FIT_TO_CACHE
 
     from kvfill.core.recording.folder import RecordingFolder
-    from kvfill.measure import caveats
-    from kvfill.measure.comparison.exactness import ExactnessCheck, sample_of
+    from kvfill.measure.comparison.exactness import ExactnessCheck, exactness_caveats, sample_of
     from kvfill.measure.engines.local.engine import running_engine
     from kvfill.measure.fills.record import record_prompts
     from kvfill.measure.fills.starter import write_passages
@@ -72,10 +72,5 @@ def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
             "verify": False,
         }
         agrees = ExactnessCheck(engine, sample_of(prompts)).agrees(choice)
-        warnings_found = [*engine.warnings(), *caveats.of_exactness("The recording", agrees)]
-        return RecordResult(
-            recorded=recorded,
-            total=len(folder),
-            agrees_with_prefill=agrees,
-            warnings=warnings_found,
-        )
+        result = RecordResult(recorded=recorded, total=len(folder), agrees_with_prefill=agrees)
+        return result.with_caveats([*engine.caveats(), *exactness_caveats("The recording", agrees)])

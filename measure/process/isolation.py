@@ -4,7 +4,9 @@ An engine sets environment variables, thread counts, CPU affinity and seeds, and
 of its device memory back. Ending its process is the only way to undo all of that.
 """
 
+import ctypes
 import os
+import signal
 import subprocess
 import sys
 import traceback
@@ -23,8 +25,9 @@ from kvfill.measure.results.models import Result
 ConfigType = TypeVar("ConfigType", bound=EngineConfig)
 ResultType = TypeVar("ResultType", bound=Result)
 # Not `multiprocessing`, which would run the caller's script again.
-CHILD = f"from {__name__} import serve; serve()"
+CHILD = f"import sys; from {__name__} import serve; serve(int(sys.argv[1]))"
 SHUTDOWN_SECONDS = 60
+PR_SET_PDEATHSIG = 1
 
 
 def run_isolated(
@@ -33,15 +36,7 @@ def run_isolated(
     ours, theirs = Pipe()
     with ours, nullcontext() if config.verbose else engine_log() as log:
         with theirs:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-c", CHILD, str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                process_group=0,  # Ctrl-C reaches only the caller, which then stops the child.
-            )
+            child = _start_child(theirs, log)
         try:
             answer = _converse(ours, (job, config), on_progress)
         except BaseException:
@@ -56,6 +51,20 @@ def run_isolated(
         if isinstance(answer, Exception):
             raise answer
         return cast(ResultType, answer)
+
+
+def _start_child(pipe: Connection, log: int | None) -> subprocess.Popen[bytes]:
+    os.set_inheritable(pipe.fileno(), True)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", CHILD, str(pipe.fileno())],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        # A file may be a shell's pipe, as /dev/stdin or /dev/fd/63.
+        close_fds=False,
+        stdin=subprocess.DEVNULL if os.isatty(0) else None,
+        stdout=log,
+        stderr=log,
+        process_group=0,  # Ctrl-C reaches only the caller, which then stops the child.
+    )
 
 
 def _converse(child: Connection, request: object, on_progress: OnProgress) -> object:
@@ -81,19 +90,22 @@ def _wait_for(child: subprocess.Popen[bytes]) -> None:
         child.wait()
 
 
-def serve() -> None:
+def serve(descriptor: int) -> None:
     """The child's side."""
-    parent = Connection(int(sys.argv[1]))
-    os.set_inheritable(parent.fileno(), False)
+    parent = Connection(descriptor)
+    os.set_inheritable(descriptor, False)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)  # if the caller is killed
 
     def on_progress(progress: Progress) -> None:
         parent.send(progress)
         parent.recv()
 
-    with suppress(Terminated), raising_on_termination():
+    with suppress(Terminated, EOFError, BrokenPipeError), raising_on_termination():
         job, config = parent.recv()
         try:
             parent.send(job(config, on_progress))
         except (KVFillError, OSError) as error:
             traceback.print_exc()
             parent.send(error)
+        except MemoryError:
+            parent.send(KVFillError("this machine ran out of memory: measure a smaller batch"))

@@ -1,7 +1,7 @@
 """Puts the difference between two sweeps into a table and words."""
 
 from kvfill.measure.reports.layout import Report, Table, figure, shown
-from kvfill.measure.sweep.diff import DiffResult, PointChange
+from kvfill.measure.results.models import DiffResult, PointChange
 from kvfill.text import counted
 
 HEADINGS = ("context", "batch", "A TPOT ms", "B TPOT ms", "change", "95% CI", "B is")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kvfill.errors import KVFillError
 from kvfill.measure.reports.series import Sweeps, by_series
 from kvfill.measure.results.models import BenchResult, Point
-from kvfill.measure.sweep.diff import differing
+from kvfill.measure.results.provenance import differing
 
 VLLM_FILE = "summary.json"
 DYNAMO_FILE = "decode_raw_data.json"

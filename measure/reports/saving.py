@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from kvfill.errors import KVFillError
-from kvfill.measure.config import BenchConfig, TimingConfig
+from kvfill.measure.config import BenchConfig, SavedConfig
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.csv import to_csv
 from kvfill.measure.results.models import BenchResult, CompareResult
@@ -25,7 +25,7 @@ class Output(NamedTuple):
 
 
 class ResultFiles:
-    def __init__(self, config: TimingConfig) -> None:
+    def __init__(self, config: SavedConfig) -> None:
         wanted: list[tuple[str | Path | None, Render]] = [
             (config.json_path, _to_json),
             (config.csv_path if isinstance(config, BenchConfig) else None, _to_csv),

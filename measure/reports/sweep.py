@@ -11,7 +11,7 @@ def sweep_report(result: BenchResult) -> Report:
     means = {point.mix: point.context for point in result.points if point.mix}
     reason = result.provenance.strategy_reason
     notes = [
-        *[f"The strategy is {reason}."] * bool(reason),
+        *([f"The strategy is {reason}."] if reason else []),
         *(f"The mix {mix} has a mean context of {mean}." for mix, mean in means.items()),
         *map(_skipped_note, result.skipped),
         *answers(result),
@@ -63,7 +63,7 @@ def _table(points: list[Point], percentile: float | None) -> Table:
         columns["cache used"] = lambda point: _share(point.cache_usage)
     columns |= {
         "admit ms": lambda point: figure(point.admission_ms),
-        "fill ms": lambda point: figure(point.fill_ms),
+        "fill ms": lambda point: optional_figure(point.fill_ms),
         "KV": lambda point: point.fidelity or "prefill",
     }
     rows = [[cell(point) for cell in columns.values()] for point in points]

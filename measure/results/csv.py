@@ -23,9 +23,14 @@ SEARCH_COLUMNS = {
     "max_batch": "batch",
     "max_batch_tpot_ms": "tpot_ms",
     "max_batch_limited_by": "limited_by",
+    "max_batch_low": "batch_low",
+    "max_batch_high": "batch_high",
 }
-RESULT_COLUMNS = ("warnings", "complete", "format_version")
-JSON_COLUMNS = {"strategy", "repeat_tpot_ms", "warnings"}
+RESULT_COLUMNS = ("warnings", "complete", "format_version", "caveats")
+JSON_COLUMNS = {
+    *("strategy", "repeat_tpot_ms", "warnings", "caveats", "sampling", "explanation"),
+    *("repeat_tpot_ms_mean", "repeat_percentile_ms"),
+}
 COLUMNS = list(
     dict.fromkeys(
         [

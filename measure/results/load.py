@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from kvfill.errors import KVFillError
 from kvfill.measure.results.csv import from_csv
 from kvfill.measure.results.models import FORMAT_VERSION, BenchResult, CompareResult
-from kvfill.text import parse_json, read_text
+from kvfill.text import first_problem, parse_json, read_text
 
 MAX_RESULT_BYTES = 64 << 20
 
@@ -46,7 +46,4 @@ def load(path: str | Path) -> BenchResult | CompareResult:
             return BenchResult.model_validate(content)
         return CompareResult.model_validate(content)
     except ValidationError as error:
-        first = error.errors()[0]
-        given = "" if isinstance(first["input"], dict | list) else f" (it is {first['input']!r})"
-        field = ".".join(map(str, first["loc"]))
-        raise KVFillError(f"{path}: {field}: {first['msg']}{given}") from None
+        raise KVFillError(f"{path}: {first_problem(error)}") from None

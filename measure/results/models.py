@@ -3,9 +3,12 @@
 A field with a default may be missing from a file of format 1. Fields are never removed or renamed.
 """
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
+
+from kvfill.measure.caveats import Caveat
 
 # 1 has no `format_version`, and its steps include vLLM's output processing.
 FORMAT_VERSION = 2
@@ -15,6 +18,14 @@ Verdict = Literal["within", "differs", "not_enough_rounds", "unchecked"]
 
 class Model(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Sampling(Model):
+    """None where it was left to a server that does not tell."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
 
 
 class Provenance(Model):
@@ -48,11 +59,30 @@ class Provenance(Model):
     url: str | None = None
     has_experts: bool | None = None
     dummy_weights: bool | None = None
+    sampling: Sampling | None = None  # Without it, decoding was greedy.
 
 
-class Result(Model):
+class Qualified(Model):
+    warnings: list[str] = []  # the words of each caveat
+    caveats: list[Caveat] = []  # The files of earlier releases have only `warnings`.
+
+    def with_caveats(self, caveats: Iterable[Caveat]) -> Self:
+        found = list(dict.fromkeys(caveats))
+        return self.model_copy(update={"caveats": found, "warnings": [c.message for c in found]})
+
+
+class Result(Qualified):
     format_version: int = FORMAT_VERSION
-    warnings: list[str] = []
+
+
+class Explanation(Model):
+    """Where a step's time goes, and the bytes that it must move."""
+
+    weight_bytes: int | None = None
+    kv_bytes: int | None = None
+    achieved_gb_per_s: float | None = None
+    peak_gb_per_s: float | None = None
+    parts_ms: dict[str, float] = {}
 
 
 class Point(Model):
@@ -69,7 +99,7 @@ class Point(Model):
     spread: float | None = None
     timed_steps: int
     admission_ms: float
-    fill_ms: float
+    fill_ms: float | None = None
     prefilled_tokens: int
     preemptions: int
     fidelity: str | None = None
@@ -90,6 +120,13 @@ class Point(Model):
     percentile_ms: float | None = None
     percentile_ms_low: float | None = None
     percentile_ms_high: float | None = None
+    repeat_tpot_ms_mean: list[float] = []
+    repeat_percentile_ms: list[float] = []
+    engine_step_ms: float | None = None
+    cuda_graph: bool | None = None
+    power_w: float | None = None
+    clock_mhz: float | None = None
+    explanation: Explanation | None = None
 
 
 class Skipped(Model):
@@ -108,6 +145,9 @@ class MaxBatch(Model):
     tpot_ms: float | None = None
     limited_by: str
     mix: str | None = None
+    # The range of batches that noise leaves open.
+    batch_low: int | None = None
+    batch_high: int | None = None
 
 
 class BenchProvenance(Provenance):
@@ -192,3 +232,22 @@ class RecordResult(Result):
     recorded: int
     total: int
     agrees_with_prefill: bool | None = None
+
+
+class PointChange(Model):
+    """One point that both sweeps have."""
+
+    context: int
+    mix: str | None
+    batch: int
+    before_ms: float
+    after_ms: float
+    change: Change | None  # None where a side has only one repeat
+    over_limit: bool
+
+
+class DiffResult(Qualified):
+    points: list[PointChange]
+    provenance: dict[str, list[Any]]  # each field that differs, before and after
+    fail_over: float | None
+    failed: bool

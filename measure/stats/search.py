@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from numpy.polynomial import Polynomial
 
-from kvfill.measure.results.models import Point
-
 # The most by which one trial may exceed the largest batch that has passed.
 MAX_GROWTH = 32
 # Batches this close need not be told apart, for each trial whose interval holds the target.
@@ -20,13 +18,6 @@ class Trial(NamedTuple):
     ms: float
     low_ms: float
     high_ms: float
-
-    @classmethod
-    def of(cls, point: Point) -> "Trial":
-        if ms := point.percentile_ms:
-            return cls(ms, point.percentile_ms_low or ms, point.percentile_ms_high or ms)
-        ms = point.tpot_ms
-        return cls(ms, point.tpot_ms_low or ms, point.tpot_ms_high or ms)
 
     def spans(self, ms: float) -> bool:
         return self.low_ms <= ms < self.high_ms

@@ -4,38 +4,17 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from kvfill.errors import KVFillError
 from kvfill.measure.results.load import load_sweep
-from kvfill.measure.results.models import BenchResult, Change, Model, Point, Provenance
+from kvfill.measure.results.models import BenchResult, Change, DiffResult, Point, PointChange
+from kvfill.measure.results.provenance import differing
 from kvfill.measure.stats.intervals import Sample, unpaired_changes
 from kvfill.text import counted
 
-# These differ between two runs of one configuration.
-INCIDENTAL = ("date", "strategy_reason")
 # A point's context as it was asked for, its mix and its batch.
 Key: TypeAlias = tuple[int, str | None, int]
-
-
-class PointChange(Model):
-    """One point that both sweeps have."""
-
-    context: int
-    mix: str | None
-    batch: int
-    before_ms: float
-    after_ms: float
-    change: Change | None  # None where a side has only one repeat
-    over_limit: bool
-
-
-class DiffResult(Model):
-    points: list[PointChange]
-    provenance: dict[str, list[Any]]  # each field that differs, before and after
-    fail_over: float | None
-    failed: bool
-    warnings: list[str]
 
 
 def diff(
@@ -71,12 +50,6 @@ def diff(
         failed=any(point.over_limit for point in points),
         warnings=[*_doubts(points, fail_over), *_gaps(a, b, of_a, of_b), *_inherited(a, b)],
     )
-
-
-def differing(provenances: Sequence[Provenance]) -> dict[str, list[Any]]:
-    fields = [each.model_dump(exclude=set(INCIDENTAL)) for each in provenances]
-    columns = {name: [each[name] for each in fields] for name in fields[0]}
-    return {name: row for name, row in columns.items() if row.count(row[0]) < len(row)}
 
 
 def _by_key(result: BenchResult, side: str) -> dict[Key, Point]:

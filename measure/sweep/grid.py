@@ -1,10 +1,9 @@
 """Measures points, and searches for the largest batch under a target."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from kvfill.measure import caveats
-from kvfill.measure.backend import NEVER_TOGETHER, Backend, BatchRefused
+from kvfill.measure.backend import Backend, BatchRefused, NeverTogether
 from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import (
@@ -12,12 +11,12 @@ from kvfill.measure.results.models import (
     BenchResult,
     MaxBatch,
     Point,
-    Provenance,
     Skipped,
 )
 from kvfill.measure.stats.search import FAILED, Trial, bracket, largest_passing, next_batch
 from kvfill.measure.stats.timer import time_run
-from kvfill.measure.sweep.point import Repeats
+from kvfill.measure.sweep import checks
+from kvfill.measure.sweep.point import Repeats, trial_of
 from kvfill.measure.workload.lengths import Mix
 from kvfill.measure.workload.requests import Workload
 
@@ -25,9 +24,10 @@ from kvfill.measure.workload.requests import Workload
 MAX_BATCH = 1 << 30
 # An answer under this share of the target needs no confirming.
 BEYOND_LUCK = 0.5
+NEVER_TOGETHER = "the whole batch never decoded together ({})"
 
 
-class Room(NamedTuple):
+class Ceiling(NamedTuple):
     """How many requests of one mix can decode together, and what stops one more."""
 
     largest_batch: int
@@ -51,7 +51,7 @@ class Sweep:
         # Each mix to measure, and the longest context that was asked for.
         self._mixes = workload.mixes(config.contexts)
         self._batches = list(dict.fromkeys(config.batches))
-        self._rooms: dict[Mix, Room] = {}
+        self._ceilings: dict[Mix, Ceiling] = {}
         self._repeats: dict[tuple[Mix, int], Repeats] = {}
         self._points: dict[tuple[Mix, int], Point] = {}
         self._skipped: dict[tuple[Mix, int], Skipped] = {}
@@ -89,7 +89,7 @@ class Sweep:
                 mix=mix.label,
                 batch=batch,
                 reason=reason,
-                largest_batch=self._room(mix).largest_batch,
+                largest_batch=self._ceiling(mix).largest_batch,
             )
         else:
             asked = self._mixes[mix]
@@ -98,9 +98,9 @@ class Sweep:
 
     def _repeat(self, mix: Mix, batch: int, repeats: Repeats) -> str | None:
         """Runs the batch as often as it takes. Returns why it cannot be timed, if it cannot."""
-        room = self._room(mix)
-        if batch > room.largest_batch:
-            return f"it exceeds {room.limit}"
+        ceiling = self._ceiling(mix)
+        if batch > ceiling.largest_batch:
+            return f"it exceeds {ceiling.limit}"
         output_len = self._workload.shape_of(mix, batch).output_len
         least = len(repeats) + self._config.repeats
         while len(repeats) < least or self._needs_more(repeats):
@@ -110,12 +110,13 @@ class Sweep:
                     self._workload.prompts(mix, batch, len(repeats)), output_len
                 )
             except BatchRefused as refusal:
-                self._rooms[mix] = Room(refusal.largest_batch, refusal.limit)
+                self._ceilings[mix] = Ceiling(refusal.largest_batch, refusal.limit)
                 return f"it exceeds {refusal.limit}"
+            except NeverTogether as error:
+                return NEVER_TOGETHER.format(error)
             if (timing := time_run(run)) is None:
                 why = "a request was preempted" if run.preemptions else "raise --output-len"
-                why = run.doubts.get(NEVER_TOGETHER, why)
-                return f"the whole batch never decoded together ({why})"
+                return NEVER_TOGETHER.format(why)
             repeats.add(run, timing)
         return None
 
@@ -123,7 +124,7 @@ class Sweep:
         precision, percentile = self._config.precision, self._config.percentile
         if len(repeats) >= MAX_PRECISE_REPEATS:
             return False
-        if percentile and repeats.timed_steps < caveats.steps_for(percentile):
+        if percentile and repeats.timed_steps < checks.steps_for(percentile):
             return True
         if precision is None:
             return False
@@ -134,19 +135,19 @@ class Sweep:
         ranks = self._backend.info.num_ranks
         confirmed = {0}
         while True:
-            room = self._room(mix)
-            most = math.ceil(room.largest_batch / ranks)
+            ceiling = self._ceiling(mix)
+            most = math.ceil(ceiling.largest_batch / ranks)
             batches = {
                 math.ceil(batch / ranks): batch
                 for of, batch in self._repeats
                 if of is mix
-                and batch <= room.largest_batch
-                and (batch % ranks == 0 or batch == room.largest_batch)
+                and batch <= ceiling.largest_batch
+                and (batch % ranks == 0 or batch == ceiling.largest_batch)
             }
             trials = {size: self._trial(mix, batch) for size, batch in batches.items()}
             good, bad = bracket(trials, max_tpot_ms, most)
             if size := next_batch(trials, max_tpot_ms, most):
-                self._measure(mix, min(size * ranks, room.largest_batch))
+                self._measure(mix, min(size * ranks, ceiling.largest_batch))
             elif good not in confirmed and trials[good].high_ms > BEYOND_LUCK * max_tpot_ms:
                 # It was chosen for having passed, which luck may have helped it to.
                 confirmed.add(good)
@@ -158,34 +159,34 @@ class Sweep:
             mix=mix.label,
             batch=batches.get(good, 0),
             tpot_ms=self._points[mix, batches[good]].tpot_ms if good else None,
-            limited_by=self._failure(mix, batches[bad]) if bad in batches else room.limit,
+            limited_by=self._failure(mix, batches[bad]) if bad in batches else ceiling.limit,
         )
 
     def _trial(self, mix: Mix, batch: int) -> Trial:
         point = self._points.get((mix, batch))
-        return FAILED if point is None or point.preemptions else Trial.of(point)
+        return FAILED if point is None or point.preemptions else trial_of(point)
 
     def _failure(self, mix: Mix, batch: int) -> str:
         if skipped := self._skipped.get((mix, batch)):
             return skipped.reason
         return "the KV cache" if self._points[mix, batch].preemptions else "--max-tpot-ms"
 
-    def _room(self, mix: Mix) -> Room:
-        if mix not in self._rooms:
-            self._rooms[mix] = self._find_room(mix)
-        return self._rooms[mix]
+    def _ceiling(self, mix: Mix) -> Ceiling:
+        if mix not in self._ceilings:
+            self._ceilings[mix] = self._find_ceiling(mix)
+        return self._ceilings[mix]
 
-    def _find_room(self, mix: Mix) -> Room:
+    def _find_ceiling(self, mix: Mix) -> Ceiling:
         info = self._backend.info
         if mix.longest + self._config.output_len > info.max_model_len:
             length = f"the maximum length of {info.max_model_len} tokens"
-            return Room(0, f"{length}, which is set by {info.max_model_len_source}")
+            return Ceiling(0, f"{length}, which is set by {info.max_model_len_source}")
 
         def limit_at(batch: int) -> str | None:
             return self._backend.exceeded_limit(self._workload.shape_of(mix, batch))
 
         largest = largest_passing(lambda batch: not limit_at(batch), MAX_BATCH)
-        return Room(largest, limit_at(largest + 1) or f"{MAX_BATCH} requests")
+        return Ceiling(largest, limit_at(largest + 1) or f"{MAX_BATCH} requests")
 
     def _result(self, complete: bool) -> BenchResult:
         keys = sorted(self._points, key=lambda key: (key[0].context, key[0].label or "", key[1]))
@@ -196,28 +197,23 @@ class Sweep:
             max_batch=self._max_batch,
             provenance=self._provenance,
         )
-        doubts = [
-            (self._points[mix, batch], mix.doubts(batch) | self._repeats[mix, batch].doubts)
+        of_single_points = [
+            (self._points[mix, batch], caveat)
             for mix, batch in keys
+            for caveat in (*mix.caveats_at(batch), *self._repeats[mix, batch].caveats.values())
         ]
-        warnings = [
-            *self._backend.warnings(),
-            *(warning for mix in self._mixes for warning in mix.warnings),
-            *caveats.of_doubts(doubts),
-            *caveats.of_sweep(result),
+        caveats = [
+            *self._backend.caveats(),
+            *(caveat for mix in self._mixes for caveat in mix.caveats),
+            *checks.of_single_points(of_single_points),
+            *checks.of_points(result.points, self._provenance),
         ]
-        return result.model_copy(update={"warnings": warnings})
+        for found in self._max_batch:
+            caveats += checks.of_search(found, result.points, self._config.max_tpot_ms or 0)
+        return result.with_caveats(caveats)
 
     def _announce(self, message: str, result: BenchResult | None = None) -> None:
         self._on_progress(Progress(message, self._done, self._total, result))
-
-
-def bench_provenance(
-    engine: Provenance, strategy: dict[str, Any], config: BenchConfig
-) -> BenchProvenance:
-    settings = {"output_len", "repeats", "precision", "max_tpot_ms", "percentile"}
-    given = config.model_dump(include=settings)
-    return BenchProvenance(**engine.model_dump(), strategy=strategy, **given)
 
 
 def _name(mix: Mix) -> str:

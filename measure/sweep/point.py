@@ -2,25 +2,35 @@
 
 import math
 import statistics
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from kvfill.measure.backend import Run
-from kvfill.measure.caveats import NOISY_PERCENT
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.config import NOISY_PERCENT
 from kvfill.measure.results.models import BenchProvenance, Point
 from kvfill.measure.stats.intervals import relative_margin
+from kvfill.measure.stats.search import Trial
 from kvfill.measure.stats.timer import Timing, first_token_ms, pooled
 from kvfill.measure.workload.lengths import Mix
 
 Z_95 = 1.96
 
 
+def trial_of(point: Point) -> Trial:
+    if ms := point.percentile_ms:
+        return Trial(ms, point.percentile_ms_low or ms, point.percentile_ms_high or ms)
+    ms = point.tpot_ms
+    return Trial(ms, point.tpot_ms_low or ms, point.tpot_ms_high or ms)
+
+
 class Counts(NamedTuple):
     """What a point needs of a run. A sweep that kept every token would outgrow its use."""
 
     admission_ms: float
-    fill_ms: float
+    fill_ms: float | None
     prefilled_tokens: int
     preemptions: int
     cache_usage: float | None
@@ -33,13 +43,13 @@ class Repeats:
         self._timings: list[Timing] = []
         self._counts: list[Counts] = []
         self._fidelities: set[str] = set()
-        self.doubts: dict[str, str] = {}
+        self.caveats: dict[str, Caveat] = {}  # the last of each kind
 
     def __len__(self) -> int:
         return len(self._timings)
 
     def add(self, run: Run, timing: Timing) -> None:
-        admission_ms = float(first_token_ms(run.events).max())
+        admission_ms = float(first_token_ms(run.timeline).max())
         self._timings.append(timing)
         self._counts.append(
             Counts(
@@ -47,7 +57,7 @@ class Repeats:
             )
         )
         self._fidelities |= run.fidelities
-        self.doubts |= run.doubts
+        self.caveats |= {caveat.kind: caveat for caveat in run.caveats}
 
     @property
     def timed_steps(self) -> int:
@@ -83,7 +93,7 @@ class Repeats:
             spread=None if margin is None else (max(medians) - min(medians)) / median,
             timed_steps=self.timed_steps,
             admission_ms=statistics.median(each.admission_ms for each in counts),
-            fill_ms=statistics.median(each.fill_ms for each in counts),
+            fill_ms=_median(each.fill_ms for each in counts),
             prefilled_tokens=max(each.prefilled_tokens for each in counts),
             preemptions=max(each.preemptions for each in counts),
             fidelity="+".join(sorted(self._fidelities)) or None,
@@ -111,3 +121,8 @@ class Repeats:
         reach = Z_95 * math.sqrt(share * (1 - share) / self.timed_steps)
         shares = np.clip([share, share - reach, share + reach], 0, 1)
         return [float(ms) / timing.acceptance_length for ms in np.quantile(timing.step_ms, shares)]
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None

@@ -5,11 +5,14 @@ every batch of a mix has the mix's mean, and no batch is heavy or light by luck.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.caveats.fill import FillKind
 
 # How far a batch of real prompts may be from their mean length.
 MEAN_TOLERANCE = 0.05
@@ -19,18 +22,18 @@ class Mix(ABC):
     context: int  # the mean
     longest: int
     label: str | None = None
-    warnings: Sequence[str] = ()
+    caveats: Sequence[Caveat] = ()
 
     @abstractmethod
     def lengths(self, batch: int) -> list[int]: ...
 
-    def prompts(self, batch: int) -> list[list[int]] | None:
+    def prompts(self, batch: int) -> Iterator[list[int]] | None:
         """Prompts of `lengths(batch)`, if the mix has its own."""
         return None
 
-    def doubts(self, batch: int) -> dict[str, str]:
-        """Where this batch fails to stand for the mix, as `Run.doubts` has it."""
-        return {}
+    def caveats_at(self, batch: int) -> list[Caveat]:
+        """Where this batch fails to stand for the mix."""
+        return []
 
 
 class OneLength(Mix):
@@ -92,8 +95,8 @@ def decode_steps(prompt_lens: ArrayLike, output_lens: ArrayLike, longest: int) -
 class Traffic(Mix):
     """Each request has its slice's mean length."""
 
-    def __init__(self, label: str, contexts: Distribution, warnings: Sequence[str] = ()) -> None:
-        self.label, self._contexts, self.warnings = label, contexts, warnings
+    def __init__(self, label: str, contexts: Distribution, caveats: Sequence[Caveat] = ()) -> None:
+        self.label, self._contexts, self.caveats = label, contexts, caveats
         self.context, self.longest = round(contexts.mean), int(contexts.lengths[-1])
 
     def lengths(self, batch: int) -> list[int]:
@@ -108,30 +111,26 @@ class RealPrompts(Traffic):
         label: str,
         prompts: Sequence[Sequence[int]],
         weights: Sequence[int],
-        warnings: Sequence[str] = (),
+        caveats: Sequence[Caveat] = (),
     ) -> None:
         lengths = np.array([len(prompt) for prompt in prompts])
         order = np.argsort(lengths, kind="stable")
-        super().__init__(label, Distribution(lengths[order], np.array(weights)[order]), warnings)
+        super().__init__(label, Distribution(lengths[order], np.array(weights)[order]), caveats)
         self._prompts = [prompts[index] for index in order]
 
     def lengths(self, batch: int) -> list[int]:
         return [len(self._prompts[index]) for index in self._choose(batch)]
 
-    def prompts(self, batch: int) -> list[list[int]]:
-        return [list(self._prompts[index]) for index in self._choose(batch)]
+    def prompts(self, batch: int) -> Iterator[list[int]]:
+        return (list(self._prompts[index]) for index in self._choose(batch))
 
-    def doubts(self, batch: int) -> dict[str, str]:
-        doubts, mean = {}, float(np.mean(self.lengths(batch)))
+    def caveats_at(self, batch: int) -> list[Caveat]:
+        caveats, mean = [], float(np.mean(self.lengths(batch)))
         if abs(mean / self.context - 1) > MEAN_TOLERANCE:
-            doubts["mean"] = (
-                f"the prompts' mean length is {mean:.0f}, and the file's {self.context}"
-            )
+            caveats.append(FillKind.OTHER_MEAN_LENGTH(sent=mean, mean=self.context))
         if (distinct := len(set(self._choose(batch)))) < batch:
-            doubts["repeats"] = (
-                f"prompts repeat ({distinct} of {batch} differ), and equal ones share experts"
-            )
-        return doubts
+            caveats.append(FillKind.PROMPTS_REPEAT(distinct=distinct, batch=batch))
+        return caveats
 
     def _choose(self, batch: int) -> list[int]:
         places, means = self._contexts.slices(batch)

@@ -1,25 +1,25 @@
 """Prompts whose text is what a stitched fill puts in the cache for them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from kvfill.core.recording.endings import LEAST_SHARED_TOKENS
 from kvfill.core.recording.reader import Recording
 from kvfill.core.recording.stitching import Ints, Stitching
-from kvfill.log import logger
+from kvfill.measure.caveats.fill import FillKind
 from kvfill.strategies.replay import Replay
 
 DEFAULT_BANK_MIB: int = Replay.Options.model_fields["bank_mib"].default
 
 
-def passage_prompts(
+def stitched_prompts(
     recording: Recording,
     lengths: Sequence[int],
     seed: Sequence[int],
     bank_mib: int = DEFAULT_BANK_MIB,
-) -> list[list[int]]:
+) -> Iterator[list[int]]:
     """A batch. No passage ends two prompts until each has ended one, and then at another place."""
     stitching = Stitching(recording.manifest, bank_mib)
 
@@ -33,7 +33,7 @@ def passage_prompts(
     passages = generator.permutation(len(stitching.lengths))
     first_ends = generator.integers(1 << 31, size=len(passages))
     turns = -(-len(lengths) // len(passages))
-    prompts, repeats = [], False
+    repeats = False
     for request, length in enumerate(lengths):
         turn, place = divmod(request, len(passages))
         passage, tokens = int(passages[place]), tokens_of(int(passages[place]))
@@ -48,14 +48,9 @@ def passage_prompts(
         last_start = min(int(context.last_start[0]), length - 1)
         earlier = stream[stitching.stream_tokens_at(context, np.arange(last_start))]
         last_passage = tokens[end - (length - 1 - last_start) : end]
-        prompts.append([*earlier.tolist(), *last_passage.tolist(), last_token])
+        yield [*earlier.tolist(), *last_passage.tolist(), last_token]
     if repeats:
-        logger.warning(
-            "some requests of a batch end with the same text, as the recording has too few "
-            "passages for it. They are more alike than real traffic, so an MoE step uses fewer "
-            "experts. Record more, or give `real` more `passages`."
-        )
-    return prompts
+        FillKind.FEW_PASSAGES.warn()
 
 
 def _ends(stitching: Stitching, passage: int, context: int) -> range:

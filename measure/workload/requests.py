@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -48,23 +48,35 @@ class Workload:
     def shape_of(self, mix: Mix, batch: int) -> BatchShape:
         return self.shape(Counter(mix.lengths(batch)))
 
-    def prompts(self, mix: Mix, batch: int, repeat: int) -> list[list[int]]:
+    def prompts(self, mix: Mix, batch: int, repeat: int) -> Iterable[list[int]]:
         return mix.prompts(batch) or self.made_up_prompts(mix.lengths(batch), repeat)
 
-    def made_up_prompts(self, lengths: Sequence[int], repeat: int) -> list[list[int]]:
-        """The one place that turns lengths into prompts. They may come in another order."""
-        seed = self.info.seed % (1 << 64), max(lengths), len(lengths), repeat
-        prompts: list[list[int]] = []
+    def made_up_prompts(self, lengths: Sequence[int], repeat: int) -> Iterator[list[int]]:
+        """The one place that turns lengths into prompts. They may come in another order.
+
+        They come one at a time, since a list takes several times the bytes of a request's body.
+        """
+        seed = max(lengths), len(lengths), repeat
         others: list[int] = []
         for length, count in Counter(lengths).items():
             recorded = recorded_prompts(self.recording, length, count) if self.recording else []
-            prompts += recorded
+            yield from (array("i", tokens).tolist() for tokens in recorded)
             others += [length] * (count - len(recorded))
-        if self.recording and self.stitched_bank_mib is not None:
-            from kvfill.measure.workload.passages import passage_prompts  # Only this needs torch.
+        if self.stitched_bank_mib is None:
+            yield from random_prompts(self.info.vocab_size, others, self._seeded(seed))
+        else:
+            yield from self.passages(others, seed)
 
-            return prompts + passage_prompts(self.recording, others, seed, self.stitched_bank_mib)
-        return prompts + random_prompts(self.info.vocab_size, others, seed)
+    def passages(self, lengths: Sequence[int], seed: Sequence[int] = ()) -> Iterator[list[int]]:
+        """For a fill that stitches."""
+        from kvfill.measure.workload.passages import stitched_prompts  # Only this needs torch.
+
+        assert self.recording
+        assert self.stitched_bank_mib is not None
+        return stitched_prompts(self.recording, lengths, self._seeded(seed), self.stitched_bank_mib)
+
+    def _seeded(self, seed: Sequence[int]) -> tuple[int, ...]:
+        return self.info.seed % (1 << 64), *seed
 
     def _with_room_for_output(self, context: int) -> int:
         most = self.info.max_model_len
@@ -88,16 +100,15 @@ def longest_context(info: EngineInfo, output_len: int) -> int:
     return info.max_model_len - output_len - info.head_start_tokens
 
 
-def random_prompts(vocab: int, lengths: Sequence[int], seed: Sequence[int]) -> list[list[int]]:
+def random_prompts(vocab: int, lengths: Sequence[int], seed: Sequence[int]) -> Iterator[list[int]]:
     generator = np.random.default_rng(seed)
-    tokens = generator.integers(vocab, size=sum(lengths), dtype=np.int32)
-    ends = np.cumsum(lengths, dtype=np.int64)
     # Equal last tokens would send the first step of every request to the same experts.
-    tokens[ends - 1] = generator.choice(vocab, len(ends), replace=len(ends) > vocab)
-    return [prompt.tolist() for prompt in np.split(tokens, ends)[:-1]]
+    last_tokens = generator.choice(vocab, len(lengths), replace=len(lengths) > vocab)
+    for length, last_token in zip(lengths, last_tokens.tolist(), strict=True):
+        yield [*generator.integers(vocab, size=length - 1).tolist(), last_token]
 
 
-def recorded_prompts(recording: Recording, context: int, most: int) -> list[list[int]]:
+def recorded_prompts(recording: Recording, context: int, most: int) -> list[bytes]:
     """Distinct recorded prompts that replay exactly when they are cut to this length."""
     found: dict[bytes, None] = {}
     for prompt in recording.manifest.prompts:
@@ -106,4 +117,4 @@ def recorded_prompts(recording: Recording, context: int, most: int) -> list[list
             prompt.tokens >= context if cuttable else prompt.tokens == context
         ):
             found[recording.tokens(prompt)[: context * 4]] = None
-    return [array("i", tokens).tolist() for tokens in found]
+    return list(found)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvfill.errors import KVFillError
+from kvfill.measure.caveats.fill import FillKind
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.prompts.files import PromptFile
 from kvfill.measure.prompts.records import Entry
@@ -40,25 +41,25 @@ class Requests:
             )
         steps = np.ones_like(self.prompt_lens) if self.output_lens is None else self.output_lens
         contexts = decode_steps(self.prompt_lens[fits], steps[fits], longest)
-        warnings = []
+        caveats = []
         if lost := 1 - contexts.weights.sum() / steps.sum():
             count = np.count_nonzero(self.prompt_lens + steps - 1 > longest)
-            warnings.append(
-                f"The mix leaves out {lost:.2%} of the decoding in {self.name}: in "
-                f"{counted(int(count), 'request')}, the context passes {longest} tokens, the "
-                "most that --max-model-len leaves room for."
+            requests = counted(int(count), "request")
+            caveats.append(
+                FillKind.TRAFFIC_LEFT_OUT(
+                    share=lost, file=self.name, requests=requests, longest=longest
+                )
             )
         # A real prompt cannot be made to have grown, which is worth it only for its own KV.
         if not self.prompts or stitches or (self.output_lens is not None and not kv_is_real):
-            return Traffic(self.name, contexts, warnings)
+            return Traffic(self.name, contexts, caveats)
         mean = np.average(self.prompt_lens[fits], weights=steps[fits])
         if contexts.mean > mean * (1 + MEAN_TOLERANCE):
-            warnings.append(
-                f"The prompts of {self.name} were sent as they are, with a mean of {mean:.0f} "
-                f"tokens. In a running server they would have grown to {contexts.mean:.0f}."
+            caveats.append(
+                FillKind.PROMPTS_NOT_GROWN(file=self.name, sent=mean, grown=contexts.mean)
             )
         prompts = list(itertools.compress(self.prompts, fits))
-        return RealPrompts(self.name, prompts, steps[fits].tolist(), warnings)
+        return RealPrompts(self.name, prompts, steps[fits].tolist(), caveats)
 
 
 def read_requests(

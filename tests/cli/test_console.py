@@ -1,7 +1,5 @@
-import os
-
 from kvfill.cli import console
-from kvfill.cli.console import engine_screen, print_table
+from kvfill.cli.console import print_table
 from kvfill.measure.reports import report_of
 from kvfill.measure.reports.layout import Table
 from tests.support.scripted import ScriptedBackend, sweep
@@ -27,11 +25,3 @@ def printed_at(width, monkeypatch, capsys):
 def test_a_table_fits_80_columns_and_no_width_cuts_a_number(monkeypatch, capsys):
     assert len(printed_at(80, monkeypatch, capsys)) <= 80
     assert len(printed_at(40, monkeypatch, capsys)) > 40
-
-
-def test_the_engines_output_is_hidden_and_the_descriptors_come_back(capfd):
-    before = os.listdir("/proc/self/fd")
-    with engine_screen(verbose=False):
-        os.write(1, b"hidden")
-    os.write(1, b"shown")
-    assert (capfd.readouterr().out, os.listdir("/proc/self/fd")) == ("shown", before)

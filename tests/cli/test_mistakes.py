@@ -1,12 +1,11 @@
 """A user's mistake gets one line and its exit code: 2 for a bad argument, 1 for a failure."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 
 from kvfill.cli.main import main
+from tests.support.processes import kvfill_without
 
 
 @pytest.mark.parametrize(
@@ -33,6 +32,7 @@ from kvfill.cli.main import main
         ("inspect x --bogus", 2, "unrecognized arguments: --bogus"),
     ],
 )
+@pytest.mark.usefixtures("no_child")
 def test_one_line_and_a_failing_exit(arguments, expected, message, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("os.environ", os.environ.copy())
@@ -46,22 +46,15 @@ def test_one_line_and_a_failing_exit(arguments, expected, message, capsys, tmp_p
     assert not list(tmp_path.iterdir())
 
 
-def run_without(module, code):
-    program = (
-        f"import sys; sys.modules[{module!r}] = None; from kvfill.cli.main import main; {code}"
-    )
-    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-
-
 @pytest.mark.parametrize("arguments", ["--help", "--version", "bench --help"])
-def test_help_and_version_do_not_wait_for_torch(arguments):
-    done = run_without("torch", f"main({arguments.split()})")
+def test_help_and_version_do_not_wait_for_torch(arguments, tmp_path):
+    done = kvfill_without(["torch"], tmp_path, *arguments.split())
     assert (done.returncode, done.stderr) == (0, "")
     assert "kvfill" in done.stdout
 
 
-def test_a_missing_vllm_gets_one_line():
-    done = run_without("vllm", "sys.exit(main(['bench', 'model']))")
+def test_a_missing_vllm_gets_one_line(tmp_path):
+    done = kvfill_without(["vllm"], tmp_path, "bench", "model")
     assert done.returncode == 1
     assert done.stderr.startswith("kvfill: vLLM is not installed; kvfill supports")
     assert done.stderr.count("\n") == 1

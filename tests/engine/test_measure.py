@@ -73,8 +73,10 @@ def test_every_ranks_warnings_reach_the_result_with_logging_off(tiny, tmp_path):
     )
     assert done.code == 0, done.err
     result = load(tmp_path / "r.json")
-    assert sorted(result.warnings) == ["from rank 0", "from rank 1", "from the scheduler"]
-    assert [(done.out + done.err).count(warning) for warning in result.warnings] == [1, 1, 1]
+    warnings = [caveat.message for caveat in result.caveats if caveat.kind == "connector"]
+    assert sorted(warnings) == ["from rank 0", "from rank 1", "from the scheduler"]
+    assert set(warnings) <= set(result.warnings)
+    assert [(done.out + done.err).count(warning) for warning in warnings] == [1, 1, 1]
     assert done.err.count("has a use for them: --port, --host\n") == 1
     assert (result.provenance.devices, result.provenance.tensor_parallel_size) == (2, 2)
 
@@ -84,12 +86,11 @@ def provenance_with_forced_routing(model):
     from kvfill.log import WarningCollector
     from kvfill.measure.engines.flags import EngineFlags
     from kvfill.measure.engines.local.engine import running_engine
-    from kvfill.measure.engines.provenance import provenance_of
 
     os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
     flags = EngineFlags(str(model), flags_for("moe"))
     with running_engine(flags, "random", WarningCollector(), print) as engine:
-        return provenance_of(engine, flags)
+        return engine.provenance()
 
 
 def test_forced_routing_is_recognised(tiny):

@@ -10,7 +10,7 @@ from kvfill.measure import BenchConfig, load
 from kvfill.measure.fills.choice import stitching_of
 from kvfill.measure.jobs.bench import run_bench
 from kvfill.measure.progress import ignore
-from kvfill.measure.workload.passages import passage_prompts
+from kvfill.measure.workload.passages import stitched_prompts
 from tests.support import drafters
 from tests.support.engines import NGRAM, flags_for, write_prompts
 from tests.support.installed import INTERPRETED
@@ -104,7 +104,7 @@ def record_and_stitch(model, flags, path):
 
     with started(model, flags) as engine:
         engine.record([prompt_of(70, seed) for seed in range(2)], path)
-        prompts = passage_prompts(Recording(path), [300, 333], [0])
+        prompts = list(stitched_prompts(Recording(path), [300, 333], [0]))
         return engine.run(stitching_of(path), prompts), engine.run("random", prompts)
 
 
@@ -177,7 +177,7 @@ def test_real_is_made_once_for_an_engine_and_again_if_it_is_damaged(tiny, tmp_pa
     [
         ("llama", [], "random, because without experts", None),
         ("moe", ["--load-format", "dummy"], "random, because with dummy", "With dummy weights the"),
-        ("moe", ["--strategy", "random"], None, "a synthetic fill can measure this model wrong"),
+        ("moe", ["--strategy", "random"], None, "A synthetic fill can measure this model wrong"),
     ],
 )
 def test_where_the_fill_is_random_and_what_is_said(name, flags, reason, warning, tiny, tmp_path):

@@ -13,7 +13,8 @@ from kvfill.log import WarningCollector
 from kvfill.measure.engines.server import backend
 from kvfill.measure.engines.server.client import Client
 from kvfill.measure.jobs.bench import run_bench
-from kvfill.measure.progress import ignore
+from kvfill.measure.progress import Announcer, ignore
+from kvfill.measure.stats.timer import time_run
 from tests.support.engines import NGRAM
 from tests.support.servers import serving
 
@@ -76,11 +77,13 @@ class TestDataParallel:
         assert {point.preemptions for point in result.points} == {0}
 
     def test_preemptions_are_reported(self, server):
-        client = backend.Server(Client(server.url, None, 60), None, WarningCollector())
+        client = backend.Server(
+            [Client(server.url, None, 60)], None, Announcer(WarningCollector(), ignore), {}
+        )
         client.limits = replace(client.limits, num_blocks=None)
         run = client.run([[5] * 330] * 8, 80)  # Four requests outgrow a rank after 22 tokens.
         assert (run.preemptions >= 2, run.prefilled_tokens) == (True, 0)
-        assert run.timing is None or run.timing.num_steps <= 22
+        assert 1 <= time_run(run).num_steps <= 22
 
     def test_foreign_traffic_is_reported(self, server):
         with server.open(

@@ -96,7 +96,7 @@ def test_hardware_counts_the_devices_that_workers_use(monkeypatch):
 
 
 @pytest.mark.parametrize("flag", ["--data-parallel-size-local 1", "--data-parallel-backend ray"])
-def test_ranks_on_other_machines_are_sent_to_url(flag, tiny, monkeypatch, capfd):
+def test_ranks_on_other_machines_are_sent_to_url(flag, tiny, monkeypatch, capfd, no_child):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     assert main(["bench", str(tiny("llama")), "-dp", "2", *flag.split()]) == 1
     assert "give its --url" in capfd.readouterr().err

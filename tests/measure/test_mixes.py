@@ -63,7 +63,7 @@ def test_real_prompts_are_whole_and_none_repeats_while_others_are_unused(lengths
     prompts = [[index] * length for index, length in enumerate(lengths)]
     mix = RealPrompts("file", prompts, [1] * len(prompts))
     batch = data.draw(st.integers(1, len(prompts)))
-    chosen = mix.prompts(batch)
+    chosen = list(mix.prompts(batch))
     assert all(prompt in prompts for prompt in chosen)
     assert (len({prompt[0] for prompt in chosen}), len(chosen)) == (batch, batch)
     assert list(map(len, chosen)) == mix.lengths(batch)
@@ -71,7 +71,11 @@ def test_real_prompts_are_whole_and_none_repeats_while_others_are_unused(lengths
 
 def test_real_prompts_that_cannot_stand_for_their_file_say_so():
     mix = RealPrompts("file", [[1] * 10, [2] * 90], [1, 1])
-    assert [list(mix.doubts(batch)) for batch in (1, 2, 4)] == [["mean"], [], ["repeats"]]
+    assert [[each.kind for each in mix.caveats_at(batch)] for batch in (1, 2, 4)] == [
+        ["other_mean_length"],
+        [],
+        ["prompts_repeat"],
+    ]
 
 
 def test_capacity_the_search_and_the_files_work_on_a_mix(tmp_path):

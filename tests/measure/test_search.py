@@ -72,7 +72,7 @@ class Hiccups(ScriptedBackend):
     """One step in 20 takes twice as long."""
 
     def run(self, prompts, output_len):
-        clock, events = 0, []
+        clock, events, prompts = 0, [], list(prompts)
         for step in range(output_len):
             clock += len(prompts) * (2 if step % 20 == 10 else 1)
             events += [(request, clock, 1) for request in range(len(prompts))]

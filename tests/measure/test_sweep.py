@@ -79,7 +79,7 @@ def test_the_models_own_length_is_measured_with_room_for_the_output():
 
 def test_a_batch_that_never_decoded_together_invents_no_limit():
     backend = ScriptedBackend()
-    backend.run = lambda prompts, _: run_of([(index, index, 1) for index in range(len(prompts))])
+    backend.run = lambda prompts, _: run_of([(index, index, 1) for index in range(len([*prompts]))])
     result = sweep(backend, batches=[4, 16])
     assert [skipped.largest_batch for skipped in result.skipped] == [15, 15]
     never, too_large = report_of(result).notes
@@ -149,5 +149,5 @@ def test_the_search_finds_the_largest_passing_batch_in_few_trials(answer, most):
 
 
 def test_every_request_gets_its_own_prompt_and_last_token():
-    prompts = random_prompts(512, [8] * 500, (0,))
+    prompts = list(random_prompts(512, [8] * 500, (0,)))
     assert len({prompt[-1] for prompt in prompts}) == len({tuple(p[:-1]) for p in prompts}) == 500

@@ -5,6 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfill.measure.backend import DeviceEvent, DraftEvent
+from kvfill.measure.engines.server.answers import Arrival
+from kvfill.measure.engines.server.observed import timeline_of
 from kvfill.measure.stats.timer import first_token_ms, time_run
 from tests.support.scripted import run_of
 
@@ -32,17 +34,27 @@ def test_only_steps_of_the_whole_batch_are_timed(starts, stages, tokens):
     assert timing.tpot_ms_mean == timing.tpot_ms(speculative=True) == pytest.approx(5 / tokens)
 
 
+@pytest.mark.parametrize("timed_by", ["the engine", "a client"])
+def test_requests_at_5_and_10_ms_a_token_make_300_tokens_a_second(timed_by):
+    events = [(request, step * ms, 1) for request, ms in enumerate([5, 10]) for step in range(200)]
+    run = run_of(events)
+    if timed_by == "a client":
+        streams = [[Arrival(ms / 1000, 1, 1) for of, ms, _ in events if of == r] for r in (0, 1)]
+        run.timeline = timeline_of(streams, None)
+    assert 2 * 1000 / time_run(run).tpot_ms_mean == pytest.approx(300)
+
+
 def test_the_warm_up_and_the_last_step_are_left_out():
     times = [100, 140, 170, 190, 200, *range(205, 276, 5), 276]
     run = run_of([(0, time, 1) for time in times])
     assert time_run(run).step_ms == pytest.approx([5] * 15)
-    assert first_token_ms(run.events) == pytest.approx([100])
+    assert first_token_ms(run.timeline) == pytest.approx([100])
 
 
 def test_timing_stops_before_a_preemption():
     events = [(0, time, 1) for time in [*range(0, 100, 5), *range(200, 1000, 100)]]
-    assert time_run(run_of(events, first_preempted_at=0.2)).step_ms.max() == pytest.approx(5)
-    assert time_run(run_of(events, first_preempted_at=0.005)) is None
+    assert time_run(run_of(events, until=0.2)).step_ms.max() == pytest.approx(5)
+    assert time_run(run_of(events, until=0.005)) is None
 
 
 def test_a_batch_that_never_decodes_together_has_no_timing():

@@ -34,7 +34,7 @@ def trace(*lengths):
 def test_long_outputs_weigh_more_and_their_contexts_have_grown(mix_of):
     mix, _ = mix_of(trace((100, 101), (1000, 303)))
     # The first is there for a quarter of all steps, at 100 to 200 tokens.
-    assert (mix.label, mix.context, mix.warnings) == ("p.jsonl", 901, [])
+    assert (mix.label, mix.context, mix.caveats) == ("p.jsonl", 901, [])
     assert mix.lengths(4) == [150, 1050, 1151, 1252]
 
 
@@ -55,7 +55,9 @@ def test_what_is_left_out_or_assumed_is_said(mix_of):
 def test_contexts_beyond_the_longest_are_left_out_with_a_warning(mix_of):
     mix, _ = mix_of(trace((100, 100), (3951, 100), (5000, 200)))
     assert mix.longest == 4000
-    assert mix.warnings[0].startswith("The mix leaves out 62.50% of the decoding in p.jsonl: in 2")
+    assert mix.caveats[0].message.startswith(
+        "The mix leaves out 62.50% of the decoding in p.jsonl: in 2"
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,8 +75,10 @@ def test_real_prompts_are_sent_unless_only_their_lengths_serve(
     prompts = [[7] * 10, [8] * 30]
     records = [{"input_ids": prompt, "output_tokens": output_len} for prompt in prompts]
     mix, _ = mix_of(records, **settings)
-    assert (mix.context, mix.prompts(2)) == (context, prompts if are_sent else None)
-    assert any("would have grown to 40" in w for w in mix.warnings) == bool(output_len and are_sent)
+    assert (mix.context, list(mix.prompts(2) or ())) == (context, prompts if are_sent else [])
+    assert any("would have grown to 40" in c.message for c in mix.caveats) == bool(
+        output_len and are_sent
+    )
 
 
 def test_a_large_data_set_is_sampled_from_end_to_end(mix_of):

@@ -16,6 +16,7 @@ from kvfill import measure
 from kvfill.cli.main import main
 from kvfill.measure.engines.server.client import base_url
 from kvfill.measure.process.signals import Terminated, raising_on_termination
+from tests.support.processes import kvfill_without
 from tests.support.scripted_server import in_a_thread
 
 KEY = "sk-s3cret"
@@ -28,7 +29,7 @@ def server():
 
 
 @pytest.fixture
-def bench(server, tmp_path, capfd, monkeypatch):
+def bench(server, tmp_path, capfd, monkeypatch, no_child):
     """Returns the exit code, all that was shown, and the result if there is one."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
@@ -42,12 +43,8 @@ def bench(server, tmp_path, capfd, monkeypatch):
 
 
 def test_it_sends_token_ids_and_needs_neither_vllm_nor_torch(server, tmp_path):
-    program = (
-        "import sys; sys.modules.update(vllm=None, torch=None)\n"
-        "from kvfill.cli.main import main; sys.exit(main())"
-    )
     words = ["--url", server.url, "--context", "100", "--batch", "3", "--json", tmp_path / "r.json"]
-    subprocess.run([sys.executable, "-c", program, "bench", *words], check=True)
+    assert kvfill_without(["vllm", "torch"], tmp_path, "bench", *words).returncode == 0
     result = measure.load(tmp_path / "r.json")
     assert [(p.batch, p.fidelity, p.prefilled_tokens) for p in result.points] == [
         (3, "synthetic", 0)

@@ -5,7 +5,8 @@ import logging
 import pytest
 
 from kvfill.log import MAX_WARNINGS, WarningCollector
-from kvfill.measure.engines.local.engine import SERVING_WARNINGS
+from kvfill.measure.caveats.fill import FillKind
+from kvfill.measure.progress import Announcer
 from kvfill.plugins import logger
 from tests.support.rig import Rig
 
@@ -33,10 +34,23 @@ def test_a_plugin_cannot_flood_or_break_the_collector(monkeypatch):
     assert last.startswith("there were more warnings")
 
 
-def test_the_warnings_that_a_measurement_leaves_out_are_still_the_connectors():
+def test_a_measurement_leaves_out_what_only_a_server_is_warned_of(log):
     collector = WarningCollector()
     rig = Rig(prefix_caching=True)
     rig.add(20, sampling={"prompt_logprobs": 1})
     rig.step()
-    for start in SERVING_WARNINGS:
-        assert any(message.startswith(start) for message in collector.messages), start
+    for words in ("OUTPUTS ARE NOT MEANINGFUL", "prefix caching is on", "a request runs a real"):
+        assert any(words in line for line in log), words
+    assert collector.messages == []
+
+
+def test_each_is_announced_once_and_keeps_its_kind():
+    notices = []
+    announcer = Announcer(WarningCollector(), notices.append)
+    FillKind.NO_REAL_KV.warn(why="100%s", error="{x}")
+    logger.warning("a plugin's")
+    announcer.caveats(["a worker's"])
+    caveats = announcer.caveats(["a plugin's"])
+    assert [each.kind for each in caveats] == ["no_real_kv", "connector", "connector"]
+    assert [notice.caveat for notice in notices] == caveats
+    assert "100%s: {x}" in caveats[0].message

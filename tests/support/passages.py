@@ -15,7 +15,7 @@ from kvfill.core.recording.rotary import RotaryLayers
 from kvfill.core.recording.rotary_fit import frequencies_of
 from kvfill.core.vllm.identity import identity
 from kvfill.core.vllm.recorder import recorded_layers
-from kvfill.measure.workload.passages import passage_prompts
+from kvfill.measure.workload.passages import stitched_prompts
 from tests.support.recordings import noise
 from tests.support.rig import Rig, make_config
 
@@ -95,7 +95,7 @@ class Stitched:
         return Rig(self._groups, {"strategy": choice}, num_blocks=num_blocks, **self._rig)
 
     def prompts(self, *lengths, **options):
-        return passage_prompts(Recording(self._folder), lengths, [0], **options)
+        return list(stitched_prompts(Recording(self._folder), lengths, [0], **options))
 
     def toy(self, group=0):
         return self.toys[f"model.layers.{group}1.attn"]

@@ -3,11 +3,14 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+from kvfill.measure.process import isolation
 
 ROOT = Path(__file__).parents[2]
 ENGINE_ENVIRONMENT = {
@@ -39,6 +42,15 @@ def kvfill(*arguments, before=None):
     return in_process(_main, list(map(str, arguments)), before)
 
 
+def kvfill_without(modules, folder, *arguments):
+    """Run the command as a user does, with these modules hidden from it and from its child."""
+    (hook := folder / "hidden").mkdir(exist_ok=True)
+    (hook / "sitecustomize.py").write_text(f"import sys; sys.modules |= dict.fromkeys({modules})")
+    command = [sys.executable, "-m", "kvfill", *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(hook)}
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+
 def start_vllm(arguments, log, **environment):
     """Start the `vllm` command as the leader of a process group, with its output in a file."""
     os.environ.update(ENGINE_ENVIRONMENT)
@@ -60,9 +72,27 @@ def _vllm(arguments, log, environment):
     main()
 
 
+class ForkedChild(multiprocessing.get_context("fork").Process):
+    """A job's process, which has the command's imports and whatever a test has patched there."""
+
+    returncode = property(lambda self: self.exitcode)
+    wait = multiprocessing.Process.join
+
+    def __init__(self, pipe, log):
+        super().__init__()
+        self._pipe, self._log = pipe, log
+        self.start()
+
+    def run(self):
+        for descriptor in () if self._log is None else (1, 2):
+            os.dup2(self._log, descriptor)
+        isolation.serve(os.dup(self._pipe.fileno()))
+
+
 def _main(arguments, before):
     from kvfill.cli.main import main
 
+    isolation._start_child = ForkedChild
     # A shell that starts the tests in the background hands down an ignored Ctrl-C.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:

@@ -1,9 +1,11 @@
 """A backend whose token events follow a script, for checking timers and sweeps."""
 
+import math
+
 import numpy as np
 
 from kvfill.measure import BenchConfig, load
-from kvfill.measure.backend import DraftEvent, EngineInfo, Run, TokenEvents
+from kvfill.measure.backend import DraftEvent, EngineInfo, Run, Timeline
 from kvfill.measure.progress import ignore
 from kvfill.measure.sweep.grid import Sweep
 from kvfill.measure.workload.requests import Workload
@@ -12,13 +14,14 @@ from tests.support.processes import ROOT
 RELEASED = ROOT / "tests/data/release-0.1.0"
 
 
-def run_of(events, **fields):
+def run_of(events, until=math.inf, **fields):
     """`events` are (request, time in ms, number of tokens)."""
     request, time_ms, num_tokens = map(
         np.array, zip(*sorted(events, key=lambda e: e[1]), strict=True)
     )
     fields.setdefault("token_ids", [[] for _ in range(request.max() + 1)])
-    return Run(events=TokenEvents(request, time_ms / 1000, num_tokens), **fields)
+    steps = np.ones(len(request))
+    return Run(timeline=Timeline(request, time_ms / 1000, num_tokens, steps, until=until), **fields)
 
 
 class ScriptedBackend:
@@ -34,10 +37,11 @@ class ScriptedBackend:
     def exceeded_limit(self, shape):
         return "the KV cache" if sum(shape.prompt_lengths.values()) > self.fits else None
 
-    def warnings(self):
+    def caveats(self):
         return []
 
     def run(self, prompts, output_len):
+        prompts = list(prompts)
         batch, drafts = len(prompts), self.info.num_speculative_tokens
         self.runs.append((len(prompts[0]), batch))
         steps = -(-output_len // (1 + self.accepts))

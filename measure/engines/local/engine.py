@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
@@ -15,16 +15,21 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 from vllm import SamplingParams
 from vllm.inputs import tokens_input
 from vllm.usage.usage_lib import UsageContext
+from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from kvfill.core.vllm.offline import OfflineConnector, call_connector, offline_transfer_config
 from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.backend import BatchShape, EngineInfo, Run
+from kvfill.measure.backend import BatchShape, Run
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.engines.compat import engine_core_of
 from kvfill.measure.engines.flags import EngineFlags, cause_of
 from kvfill.measure.engines.local.capacity import Capacity
 from kvfill.measure.engines.local.step_log import StepLog
-from kvfill.measure.progress import OnProgress, Progress, warning_notice
+from kvfill.measure.engines.provenance import describe_engine, describe_worker, engine_info
+from kvfill.measure.progress import Announcer, OnProgress, Progress
+from kvfill.measure.results.models import Provenance
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -40,9 +45,6 @@ TOP_LOGPROBS = 5
 WRITING_TEMPERATURE, WRITING_TOP_K = 0.9, 40
 # Steps in a row with requests waiting and none running, after which none ever will.
 STALLED_STEPS = 100
-# The connector's warnings to whoever runs a server. A measurement shows no output, shares no
-# blocks and counts its real prefills.
-SERVING_WARNINGS = ("OUTPUTS ARE NOT MEANINGFUL", "prefix caching is on", "a request runs a real")
 
 
 class InProcessEngine:
@@ -59,7 +61,7 @@ class InProcessEngine:
         flags.args.kv_transfer_config = offline_transfer_config(strategy)
         # With the defaults of `vllm serve`.
         self._llm = LLMEngine.from_engine_args(flags.args, UsageContext.OPENAI_API_SERVER)
-        self._core = self._llm.engine_core.engine_core
+        self._core = engine_core_of(self._llm)
         self.config: VllmConfig = self._llm.vllm_config
         self.scheduler: Scheduler = self._core.scheduler
         self.connector: OfflineConnector = self.scheduler.connector
@@ -70,9 +72,9 @@ class InProcessEngine:
             self.scheduler.num_spec_tokens,
         )
         self._capacity = Capacity(self.scheduler)
-        self._collector = warnings
-        self._warnings: list[str] = []
-        self._on_progress = on_progress
+        self.sampling: Mapping[str, float] = {"temperature": 0}  # of `run`
+        self._flags = flags
+        self._announcer = Announcer(warnings, on_progress)
         self._serial = itertools.count()
 
     def exceeded_limit(self, shape: BatchShape) -> str | None:
@@ -80,15 +82,18 @@ class InProcessEngine:
 
     def run(
         self,
-        prompts: Sequence[list[int]],
+        prompts: Iterable[list[int]],
         output_len: int,
         *,
         allowed_token_ids: list[int] | None = None,
         on_steady: Callable[[bool], object] | None = None,
     ) -> Run:
         """`on_steady` hears when the whole batch starts decoding, and when that ends."""
+        prompts = list(prompts)  # Making them is no part of the admission.
         started = perf_counter()
-        log = StepLog([self._add(prompt, output_len, allowed_token_ids) for prompt in prompts])
+        log = StepLog(
+            [self._add(each, output_len, allowed_token_ids, **self.sampling) for each in prompts]
+        )
         was_steady = False
         for step in self._steps():
             log.add(perf_counter() - started, step)
@@ -97,7 +102,7 @@ class InProcessEngine:
                 on_steady(was_steady)
         return log.to_run(self.config.parallel_config.world_size)
 
-    def write_on(
+    def continue_texts(
         self, openings: Sequence[list[int]], length: int, seeds: range, on_progress: OnProgress
     ) -> list[list[int]]:
         """Each opening, sampled on to `length` tokens. Greedy text would soon repeat itself."""
@@ -136,14 +141,14 @@ class InProcessEngine:
                 found[output.request_id].append({t: p for t, p in pairs if math.isfinite(p)})
         return list(found.values())
 
-    def warnings(self) -> list[str]:
-        """From every process. Each new one is also sent as a notice."""
+    def caveats(self) -> list[Caveat]:
         of_workers = self.on_connectors(OfflineConnector.get_warnings)
-        for warning in itertools.chain(self._collector.messages, *of_workers):
-            if warning not in self._warnings and not warning.startswith(SERVING_WARNINGS):
-                self._warnings.append(warning)
-                self._on_progress(warning_notice(warning))
-        return list(self._warnings)
+        return self._announcer.caveats(itertools.chain(*of_workers))
+
+    def provenance(self) -> Provenance:
+        kv_cache_tokens = get_kv_cache_capacity(self.config, self.scheduler.kv_cache_config)[0]
+        workers = self.on_workers(describe_worker)
+        return describe_engine(self.config, self._flags, self.info, workers, kv_cache_tokens)
 
     def set_strategy(self, choice: object) -> None:
         self.connector.set_strategy(choice)
@@ -212,25 +217,6 @@ class InProcessEngine:
         return self.scheduler.requests[name]
 
 
-def engine_info(
-    config: VllmConfig, flags: EngineFlags, token_budget: int, drafts: int
-) -> EngineInfo:
-    model = config.model_config
-    if model.max_model_len < flags.model_config.max_model_len:
-        source = "what the KV cache can hold"
-    else:
-        source = "--max-model-len" if (flags.args.max_model_len or 0) > 0 else "the model"
-    return EngineInfo(
-        max_model_len=model.max_model_len,
-        max_model_len_source=source,
-        vocab_size=model.get_vocab_size(),
-        seed=model.seed or 0,
-        max_num_batched_tokens=token_budget,
-        num_speculative_tokens=drafts,
-        is_moe=model.is_moe,
-    )
-
-
 @contextmanager
 def running_engine(
     flags: EngineFlags, strategy: object, warnings: WarningCollector, on_progress: OnProgress
@@ -240,7 +226,7 @@ def running_engine(
     engine = None
     try:
         engine = InProcessEngine(flags, strategy, warnings, on_progress)
-        engine.warnings()
+        engine.caveats()
         yield engine
     except (KVFillError, OSError):
         raise

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from kvfill.measure.backend import Run
+from kvfill.measure.engines.compat import APPLY_EXPERTS
 from kvfill.measure.engines.local.engine import InProcessEngine
 
 if TYPE_CHECKING:
@@ -63,8 +64,8 @@ class Probe:
         # vLLM's own capture of routed experts does not work with every MoE kernel. This is where
         # all of them are handed the router's logits.
         for module in model.modules():
-            if hasattr(module, "router") and hasattr(module, "_apply_quant_method"):
-                self._wrap(module, "_apply_quant_method", self._see_routing)
+            if hasattr(module, "router") and hasattr(module, APPLY_EXPERTS):
+                self._wrap(module, APPLY_EXPERTS, self._see_routing)
 
     def remove(self) -> Observed:
         for restore in self._restore:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ import numpy as np
 from vllm.v1.engine import FinishReason
 
 from kvfill.errors import EngineError
-from kvfill.measure.backend import DeviceEvent, DraftEvent, Run, TokenEvents
+from kvfill.measure.backend import DeviceEvent, DraftEvent, Run, Timeline
 
 if TYPE_CHECKING:
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
@@ -32,14 +33,14 @@ class StepLog:
         self._drafts: list[DraftEvent] = []
         self._device_steps: list[DeviceEvent] = []
         self._counts: Counter[str] = Counter()
-        self._first_preempted_at: float | None = None
+        self._first_preempted_at = math.inf
         self._cache_usage: float | None = None
 
     @property
     def is_steady(self) -> bool:
         """Whether every request is decoding."""
         all_started = len(self._num_cached_tokens) == len(self._requests)
-        return all_started and not self._last_outputs and self._first_preempted_at is None
+        return all_started and not self._last_outputs and self._first_preempted_at == math.inf
 
     def add(self, time: float, step: EngineCoreOutputs) -> None:
         for output in step.outputs:
@@ -51,7 +52,7 @@ class StepLog:
             if output.finish_reason is not None:
                 self._last_outputs.append(output)
         self._times += [time] * len(step.outputs)
-        if self._first_preempted_at is None and self._preemptions():
+        if self._first_preempted_at == math.inf and self._preemptions():
             self._first_preempted_at = time
         if step.scheduler_stats is not None:
             self._add_stats(time, step.scheduler_stats)
@@ -61,18 +62,20 @@ class StepLog:
             if output.finish_reason != FinishReason.LENGTH:
                 raise EngineError(f"the engine ended a request early: {output.finish_reason}")
         index_of = {request.request_id: index for index, request in enumerate(self._requests)}
-        events = TokenEvents(
+        timeline = Timeline(
             request=np.array([index_of[name] for name in self._request_ids], np.int64),
             time=np.array(self._times, np.float64),
             num_tokens=np.array(self._num_tokens, np.int64),
+            num_steps=np.ones(len(self._times)),
+            until=self._first_preempted_at,
         )
-        owners = np.repeat(events.request, events.num_tokens)
+        owners = np.repeat(timeline.request, timeline.num_tokens)
         by_request = np.array(self._token_ids, np.int64)[np.argsort(owners, kind="stable")]
         starts = np.cumsum(np.bincount(owners, minlength=len(index_of)))[:-1]
         receipts = [output.kv_transfer_params["kvfill"] for output in self._last_outputs]
         return Run(
             token_ids=[tokens.tolist() for tokens in np.split(by_request, starts)],
-            events=events,
+            timeline=timeline,
             drafts=self._drafts,
             device_steps=self._device_steps,
             prefilled_tokens=sum(
@@ -80,7 +83,6 @@ class StepLog:
                 for request in self._requests
             ),
             preemptions=self._preemptions(),
-            first_preempted_at=self._first_preempted_at,
             fidelities={receipt["fidelity"] for receipt in receipts if receipt["fidelity"]},
             fill_ms=self._counts["fill_seconds"] * 1000 / num_workers,
             counts=dict(self._counts),

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -13,6 +13,8 @@ from kvfill.errors import KVFillError
 
 Value = TypeVar("Value")
 MAX_QUOTED = 400
+COMPLETIONS = "/v1/completions"
+PIECE_BYTES = 1 << 15
 
 
 class ServerError(KVFillError):
@@ -40,6 +42,17 @@ def base_url(given: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path.removesuffix('/v1')}"
 
 
+async def _in_pieces(parts: Sequence[bytes]) -> AsyncIterator[bytes]:
+    """asyncio copies whatever the socket has not yet taken, so it gets a little at a time."""
+    pending = b""
+    for part in parts:
+        for start in range(0, len(part), PIECE_BYTES):
+            if len(pending := pending + part[start : start + PIECE_BYTES]) >= PIECE_BYTES:
+                yield pending
+                pending = b""
+    yield pending
+
+
 class Client:
     def __init__(self, url: str, api_key: str | None, stall_seconds: float) -> None:
         self.url, self.stall_seconds = base_url(url), stall_seconds
@@ -65,15 +78,16 @@ class Client:
         self,
         session: aiohttp.ClientSession,
         path: str,
-        body: bytes | None = None,
+        body: Sequence[bytes] = (),
         headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        size = {"Content-Length": str(sum(map(len, body)))} if body else {}
         try:
             async with session.request(
-                "GET" if body is None else "POST",
+                "POST" if body else "GET",
                 self.url + path,
-                data=body,
-                headers={"Content-Type": "application/json", **(headers or {})},
+                data=_in_pieces(body) if body else None,
+                headers={"Content-Type": "application/json", **size, **(headers or {})},
                 allow_redirects=False,  # Nothing is sent to an address that was not given.
             ) as response:
                 if response.status != 200:
@@ -90,7 +104,7 @@ class Client:
     async def read(
         self, session: aiohttp.ClientSession, path: str, content: object = None
     ) -> bytes:
-        body = None if content is None else json.dumps(content).encode()
+        body = [] if content is None else [json.dumps(content).encode()]
         try:
             async with asyncio.timeout(self.stall_seconds), self.open(session, path, body) as reply:
                 return await reply.read()

@@ -43,8 +43,8 @@ class _NoteTaker(WarningCollector):
         self._path = Path(os.environ[FOLDER_VARIABLE], f"{secrets.token_hex(8)}.json")
         self._notes = Notes()
 
-    def add(self, message: str) -> None:
-        super().add(message)
+    def add(self, message: str, kind: str | None = None) -> None:
+        super().add(message, kind)
         if self.messages != self._notes.warnings:
             self.note(warnings=list(self.messages))
 

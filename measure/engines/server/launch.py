@@ -1,6 +1,7 @@
 """Starts `vllm serve` on loopback, for what one engine in this process cannot do."""
 
 import json
+import math
 import os
 import secrets
 import shutil
@@ -19,18 +20,21 @@ from vllm.usage.usage_lib import UsageContext
 
 from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.config import PATIENT_STALL_SECONDS, DeploymentConfig, StrategyChoice
 from kvfill.measure.engines.flags import EngineFlags, cause_of
-from kvfill.measure.engines.local.engine import SERVING_WARNINGS, engine_info
-from kvfill.measure.engines.provenance import describe_engine
+from kvfill.measure.engines.provenance import describe_engine, engine_info
+from kvfill.measure.engines.serve_flags import SERVER_FLAGS, split_options
 from kvfill.measure.engines.server import connector
 from kvfill.measure.engines.server.backend import Server
 from kvfill.measure.engines.server.client import Client, ServerError
 from kvfill.measure.process import keeper
-from kvfill.measure.progress import OnProgress, Progress, warning_notice
+from kvfill.measure.progress import Announcer, OnProgress, Progress
+from kvfill.text import counted
 
 HOST = "127.0.0.1"
-# Its death is seen at once, so only a hang is waited out.
-STALL_SECONDS = 600.0
+# One front-end process streams about 10,000 tokens/s, which this many requests can reach on a GPU.
+REQUESTS_PER_FRONT_END, MOST_FRONT_ENDS_PER_RANK = 64, 4
 
 
 class LaunchedServer(Server):
@@ -42,12 +46,11 @@ class LaunchedServer(Server):
         flags: EngineFlags,
         config: VllmConfig,
         notes: Path,
-        collector: WarningCollector,
-        on_progress: OnProgress,
+        announcer: Announcer,
+        sampling: Mapping[str, float],
     ) -> None:
-        super().__init__(client, None, collector)
-        self._notes, self._on_progress = notes, on_progress
-        self._warnings: list[str] = []
+        super().__init__([client], None, announcer, sampling)
+        self._notes = notes
         scheduling = config.scheduler_config
         config.model_config.max_model_len = self.info.max_model_len  # It may have been fitted.
         self.info = replace(
@@ -62,21 +65,18 @@ class LaunchedServer(Server):
         self.workers_per_rank = config.parallel_config.world_size
         self.provenance = describe_engine(config, flags, self.info, workers, self.kv_cache_tokens)
 
-    def warnings(self) -> list[str]:
-        """From every process. Each new one is also sent as a notice."""
-        noted = [text for each in connector.read_notes(self._notes) for text in each.warnings]
-        for warning in [*self._collector.messages, *noted]:
-            if warning not in self._warnings and not warning.startswith(SERVING_WARNINGS):
-                self._warnings.append(warning)
-                self._on_progress(warning_notice(warning))
-        return list(self._warnings)
+    def caveats(self) -> list[Caveat]:
+        noted = connector.read_notes(self._notes)
+        self._announcer.caveats(text for each in noted for text in each.warnings)
+        return super().caveats()
 
 
 @contextmanager
 def launched_server(
     flags: EngineFlags,
-    strategy: object,
-    stall_seconds: float | None,
+    strategy: StrategyChoice,
+    settings: DeploymentConfig,
+    largest_batch: int,
     warnings: WarningCollector,
     on_progress: OnProgress,
 ) -> Iterator[LaunchedServer]:
@@ -84,22 +84,26 @@ def launched_server(
     environment = os.environ.copy()  # Making the config changes ours.
     config = _checked_config(flags)
     ranks = flags.args.data_parallel_size
-    on_progress(Progress(f"Starting vllm serve with {flags.model} on {ranks} ranks"))
+    on_progress(Progress(f"Starting vllm serve with {flags.model} on {counted(ranks, 'rank')}"))
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     # No other user's requests get in, and no other server that took the port is measured.
     key = secrets.token_hex(16)
-    client = Client(f"http://{HOST}:{port}", key, stall_seconds or STALL_SECONDS)
+    client = Client(f"http://{HOST}:{port}", key, settings.stall_timeout or PATIENT_STALL_SECONDS)
     notes = Path(tempfile.mkdtemp(prefix="kvfill-"))
     environment = {"VLLM_HOST_IP": HOST} | environment
     environment |= {"VLLM_API_KEY": key, connector.FOLDER_VARIABLE: str(notes)}
+    # vLLM does not always remove its sockets, so they go where the keeper will.
+    environment["VLLM_RPC_BASE_PATH"] = str(notes)
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     del environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
-    with kept(_command(flags, strategy, port), environment, notes) as process:
+    command = [*_command(flags, config, strategy, port), *_front_ends(flags, config, largest_batch)]
+    with kept(command, environment, notes) as process:
         try:
             _wait_until_up(client, process)
-            server = LaunchedServer(client, flags, config, notes, warnings, on_progress)
-            server.warnings()
+            announcer, sampling = Announcer(warnings, on_progress), settings.sampling_overrides()
+            server = LaunchedServer(client, flags, config, notes, announcer, sampling)
+            server.caveats()
             yield server
         except ServerError as error:
             causes = [each.error for each in connector.read_notes(notes) if each.error]
@@ -132,21 +136,33 @@ def _checked_config(flags: EngineFlags) -> VllmConfig:
         raise KVFillError(f"engine flags: {cause_of(error)}") from error
 
 
-def _command(flags: EngineFlags, strategy: object, port: int) -> list[str]:
+def _front_ends(flags: EngineFlags, config: VllmConfig, largest_batch: int) -> list[str]:
+    """The flag that asks for more processes than vLLM's one for each rank, if that is too few."""
+    if any(option.name in SERVER_FLAGS for option in split_options(flags.server_words)):
+        return []
+    ranks = config.parallel_config.data_parallel_size
+    # Each rank's engine core and workers keep a core busy, and so does the client.
+    spare_cores = len(os.sched_getaffinity(0)) - ranks * (1 + config.parallel_config.world_size) - 1
+    needed = math.ceil(largest_batch / REQUESTS_PER_FRONT_END)
+    count = min(needed, MOST_FRONT_ENDS_PER_RANK * ranks, spare_cores)
+    return ["--api-server-count", str(count)] if count > ranks else []
+
+
+def _command(flags: EngineFlags, config: VllmConfig, strategy: object, port: int) -> list[str]:
     transfer = {
         "kv_connector": connector.DecodeBenchConnector.__name__,
         "kv_connector_module_path": connector.__name__,
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"strategy": strategy},
     }
-    args = flags.args
+    args, caches = flags.args, config.cache_config.enable_prefix_caching
     return [
         *(sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", flags.model),
         *flags.server_words,
         *("--host", HOST, "--port", str(port), "--kv-transfer-config", json.dumps(transfer)),
         *("--max-model-len", str(args.max_model_len), "--stream-interval", "1"),
-        "--enable-prefix-caching" if args.enable_prefix_caching else "--no-enable-prefix-caching",
-        *["--skip-tokenizer-init"] * bool(args.skip_tokenizer_init),
+        "--enable-prefix-caching" if caches else "--no-enable-prefix-caching",
+        *(["--skip-tokenizer-init"] if args.skip_tokenizer_init else []),
         "--disable-uvicorn-access-log",
     ]
 

@@ -2,61 +2,65 @@
 
 import asyncio
 import gc
-import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from time import perf_counter, thread_time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 
-from kvfill.measure.engines.server.client import Client, ServerError, StatusError
-from kvfill.measure.stats.stream_timing import Arrival
+from kvfill.measure.engines.server.answers import Answer, read_answer
+from kvfill.measure.engines.server.client import COMPLETIONS, Client
+from kvfill.measure.engines.server.front_ends import FrontEnds
 
-PATH = "/v1/completions"
 TICK_SECONDS = 0.05
 
 
 class Request(NamedTuple):
-    body: bytes
+    client: Client
+    body: Sequence[bytes]  # in parts, so that a long prompt is not copied for each attempt
     headers: Mapping[str, str]
 
 
-@dataclass
-class Answer:
-    """One request's whole stream."""
+class Stagger(NamedTuple):
+    """A request ended before all had begun. Times are seconds since the batch was sent."""
 
-    arrivals: list[Arrival] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)  # if they were asked for
-    receipt: dict[str, Any] | None = None
-    fingerprint: str = ""
-    finish_reason: str | None = None
+    num_started: int
+    first_ended_at: float
+    next_started_at: float
 
 
 class Streams:
-    """With `together`, it hangs up if a request ends before all have begun."""
+    """With `together`, a request that ends before all have begun makes it hang up.
 
-    def __init__(
-        self, client: Client, requests: Sequence[Request], max_tokens: int, together: bool
-    ) -> None:
-        self._client, self._requests = client, requests
-        self._max_tokens, self._together = max_tokens, together
+    It first waits for one more to begin, since that tells a limit from a slow admission.
+    """
+
+    def __init__(self, front_ends: FrontEnds, requests: Sequence[Request], together: bool) -> None:
+        self._front_ends, self._requests, self._together = front_ends, requests, together
+        self._client = front_ends.first
         self._sent_at = self._heard_at = 0.0
         self._ticks: list[tuple[float, float]] = []  # the time, and the processor time used
-        self.answers: dict[int, Answer] = {}
-        self.num_started = 0
-        self.seconds = 0.0
-        # /metrics once all have begun, and when that was over.
-        self.metrics_text, self.scraped_at = b"", 0.0
+        self._reads: dict[int, list[tuple[float, bytes]]] = {}  # of those that have ended
+        self._first_ended_at = 0.0
+        self._num_started = 0
+        self.stagger: Stagger | None = None
+        # /metrics once all had begun and once the first had ended, and when the first was read.
+        self.scrapes: list[list[bytes]] = []
+        self.scraped_at = 0.0
 
-    def run(self, scrape: bool) -> None:
+    def run(self, max_tokens: int) -> list[Answer]:
+        """The answer of each request that ended, in their order."""
         collects = gc.isenabled()
         gc.disable()
         try:
-            self._client.run(lambda session: self._run(session, scrape))
+            self._client.run(self._run)
         finally:
             if collects:
                 gc.enable()
+        return [
+            read_answer(self._requests[index].client, self._reads.pop(index), max_tokens)
+            for index in sorted(self._reads)
+        ]
 
     def busy_share(self, start: float, end: float) -> float:
         """How much of this stretch the client spent computing. 0 if it is too short to tell."""
@@ -65,108 +69,72 @@ class Streams:
             return 0.0
         return (ticks[-1][1] - ticks[0][1]) / (ticks[-1][0] - ticks[0][0])
 
-    async def _run(self, session: aiohttp.ClientSession, scrape: bool) -> None:
-        self._sent_at = self._heard_at = perf_counter()
-        self._all_started = asyncio.Event()
-        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    async def _run(self, session: aiohttp.ClientSession) -> None:
+        self._sent_at = perf_counter()
+        self._all_started, self._one_ended = asyncio.Event(), asyncio.Event()
+        self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         work = [self._read(session, index) for index in range(len(self._requests))]
         tasks = list(map(asyncio.create_task, [*work, self._watch()]))
-        if scrape:
+        self._is_scraping = self._together and self._front_ends.has_metrics
+        if self._is_scraping:
             tasks.append(asyncio.create_task(self._scrape(session)))
         for task in tasks:
             task.add_done_callback(self._on_done)
         try:
-            await self._ended
+            await self._over
         finally:
-            self.seconds = perf_counter() - self._sent_at
-            self._ended.cancel()
+            self._over.cancel()
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _on_done(self, task: "asyncio.Task[None]") -> None:
         error = None if task.cancelled() else task.exception()
-        if self._ended.done():
+        awaits_a_scrape = self._is_scraping and self._all_started.is_set()
+        if self._over.done():
             return
         if error:
-            self._ended.set_exception(error)
-        elif len(self.answers) == len(self._requests) or (
-            self._together and not self._all_started.is_set()
-        ):
-            self._ended.set_result(None)
+            self._over.set_exception(error)
+        elif len(self._reads) == len(self._requests) and not awaits_a_scrape:
+            self._over.set_result(None)
 
     async def _read(self, session: aiohttp.ClientSession, index: int) -> None:
+        client, body, headers = self._requests[index]
         reads: list[tuple[float, bytes]] = []
         has_started = False
-        async with self._client.open(session, PATH, *self._requests[index]) as response:
+        async with client.open(session, COMPLETIONS, body, headers) as response:
             async for data in response.content.iter_any():
-                now = perf_counter()
+                now = perf_counter() - self._sent_at
                 reads.append((now, data))
                 if b"data:" in data:  # A comment only keeps the connection alive.
                     self._heard_at = now
                     if not has_started:
                         has_started = True
-                        self.num_started += 1
-                        if self.num_started == len(self._requests):
-                            self._all_started.set()
-        try:
-            self.answers[index] = self._parse(reads)
-        except (LookupError, TypeError, AttributeError):
-            raise self._client.unexpected(PATH, reads[0][1]) from None
+                        self._on_start(now)
+        if not self._reads:
+            self._first_ended_at = perf_counter() - self._sent_at
+            self._one_ended.set()
+        self._reads[index] = reads
+
+    def _on_start(self, now: float) -> None:
+        if self._together and self._reads and not self._over.done():
+            self.stagger = Stagger(self._num_started, self._first_ended_at, now)
+            self._over.set_result(None)
+        self._num_started += 1
+        if self._num_started == len(self._requests):
+            self._all_started.set()
 
     async def _watch(self) -> None:
-        while (now := perf_counter()) - self._heard_at < self._client.stall_seconds:
-            self._ticks.append((now - self._sent_at, thread_time()))
+        while (now := perf_counter() - self._sent_at) - self._heard_at < self._client.stall_seconds:
+            self._ticks.append((now, thread_time()))
             await asyncio.sleep(TICK_SECONDS)
         raise self._client.stalled("no token")
 
     async def _scrape(self, session: aiohttp.ClientSession) -> None:
+        """Just outside the timed steps, since a scrape holds up the front end."""
         await self._all_started.wait()
-        try:
-            self.metrics_text = await self._client.read(session, "/metrics")
-        except StatusError:
-            return
+        self.scrapes.append(await self._front_ends.read_metrics(session))
         self.scraped_at = perf_counter() - self._sent_at
-
-    def _parse(self, reads: Sequence[tuple[float, bytes]]) -> Answer:
-        answer, rest, total = Answer(), b"", 0
-        for time, data in reads:
-            *lines, rest = (rest + data).split(b"\n")
-            totals = [total]
-            for line in lines:
-                if line.startswith(b"data:") and (text := line[5:].strip()) != b"[DONE]":
-                    totals.append(self._add_chunk(answer, text, totals[-1]))
-            if chunks := sum(after > before for before, after in itertools.pairwise(totals)):
-                answer.arrivals.append(Arrival(time - self._sent_at, totals[-1] - total, chunks))
-            total = totals[-1]
-        if not total:
-            raise self._client.unexpected(PATH, reads[0][1] if reads else "an empty stream")
-        if total != self._max_tokens:
-            why = self._client.quote(answer.finish_reason or "the stream just ended")
-            raise ServerError(
-                f"the server at {self._client.url} gave a request {total} tokens, and "
-                f"{self._max_tokens} were asked for ({why})"
-            )
-        return answer
-
-    def _add_chunk(self, answer: Answer, text: bytes, total: int) -> int:
-        """Returns the request's tokens so far."""
-        chunk = self._client.parse(text, PATH)
-        if error := chunk.get("error"):
-            words = self._client.quote(error.get("message") if isinstance(error, dict) else error)
-            raise ServerError(f"the server at {self._client.url} failed a request: {words}")
-        answer.fingerprint = str(chunk.get("system_fingerprint") or answer.fingerprint)
-        if receipt := (chunk.get("kv_transfer_params") or {}).get("kvfill"):
-            answer.receipt = dict(receipt.items())
-        counted = (chunk.get("usage") or {}).get("completion_tokens")
-        if not chunk["choices"]:
-            if counted not in (None, total):
-                raise ServerError(
-                    f"the server at {self._client.url} puts several tokens in a chunk, and does "
-                    "not say how many: it must honour stream_options.continuous_usage_stats"
-                )
-            return total
-        choice = chunk["choices"][0]
-        answer.finish_reason = choice.get("finish_reason") or answer.finish_reason
-        answer.token_ids += choice.get("token_ids") or ()
-        return int(total + len(choice.get("token_ids") or [0]) if counted is None else counted)
+        await self._one_ended.wait()
+        self.scrapes.append(await self._front_ends.read_metrics(session))
+        self._is_scraping = False

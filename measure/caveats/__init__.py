@@ -1,0 +1,34 @@
+"""What a reader must know before trusting a number. The modules here hold each kind's words."""
+
+from enum import Enum
+
+from pydantic import BaseModel, ConfigDict
+
+from kvfill.log import logger
+
+
+class Caveat(BaseModel):
+    """Its `kind` is for programs and stays the same. Its `message` is for people, and may not."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: str
+    message: str
+
+
+class Kind(Enum):
+    """A member's name is the kind, and its value the words, with a field for each figure.
+
+    Words that begin in lower case are of one point, and follow "At context 1024, batch 8, ".
+    """
+
+    @property
+    def kind(self) -> str:
+        return self.name.lower()
+
+    def __call__(self, **figures: object) -> Caveat:
+        return Caveat(kind=self.kind, message=self.value.format(**figures))
+
+    def warn(self, **figures: object) -> None:
+        """For code that returns no result: the job's collector of warnings takes it to one."""
+        logger.warning("%s", self(**figures).message, extra={"kind": self.kind})

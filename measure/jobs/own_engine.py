@@ -1,0 +1,79 @@
+"""A deployment that kvfill starts: an engine in this process, or `vllm serve` on loopback."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from kvfill.log import WarningCollector
+from kvfill.measure.config import DeploymentConfig, EngineConfig
+from kvfill.measure.engines.tokenizer import whole_prompts
+from kvfill.measure.fills.choice import Real, RealOptions, parse_choice
+from kvfill.measure.fills.settle import ReplicaConfig, settle, starter_for_server
+from kvfill.measure.jobs.deployment import Opened
+from kvfill.measure.jobs.flags import engine_flags_of
+from kvfill.measure.progress import OnProgress
+from kvfill.measure.prompts.records import Entry
+from kvfill.measure.results.models import Provenance, Sampling
+from kvfill.plugins.discovery import PREFILL
+
+
+class OwnEngine:
+    """With `for_traffic`, it is always a server, and caches prefixes as `vllm serve` would."""
+
+    def __init__(
+        self, config: DeploymentConfig, on_progress: OnProgress, for_traffic: bool = False
+    ) -> None:
+        self._config, self._on_progress = config, on_progress
+        self._warnings = WarningCollector()
+        self._wanted = parse_choice(config.strategy)
+        self.flags = engine_flags_of(config, on_progress, for_traffic)
+        self.flags.set_sweep_defaults(keeps_prefix_caching=for_traffic)
+        self._is_served = for_traffic or self.flags.args.data_parallel_size > 1
+
+    def tokenize(self, entries: Sequence[Entry]) -> Iterator[list[int]]:
+        return whole_prompts(self.flags, entries)
+
+    def open(self, largest_batch: int) -> AbstractContextManager[Opened]:
+        return (self._served if self._is_served else self._in_process)(largest_batch)
+
+    @contextmanager
+    def _in_process(self, largest_batch: int) -> Iterator[Opened]:
+        from kvfill.measure.engines.local.engine import running_engine
+        from kvfill.measure.fills.starter import cached_starter
+
+        flags, wanted, on_progress = self.flags, self._wanted, self._on_progress
+        at_start = PREFILL if isinstance(wanted, Real) else wanted.choice
+        with running_engine(flags, at_start, self._warnings, on_progress) as engine:
+
+            def make_starter(options: RealOptions) -> Path:
+                return cached_starter(engine, flags, options, largest_batch, on_progress)
+
+            fill = settle(wanted, flags, make_starter)
+            if fill is not wanted:
+                engine.set_strategy(fill.choice)
+            # Only now, since a starter's prefills must be greedy.
+            engine.sampling = flags.sampling(self._config.sampling_overrides())
+            yield Opened(engine, fill, self._with_sampling(engine.provenance()))
+
+    @contextmanager
+    def _served(self, largest_batch: int) -> Iterator[Opened]:
+        from kvfill.measure.engines.server.launch import launched_server
+
+        config, flags, on_progress = self._config, self.flags, self._on_progress
+
+        def make_starter(options: RealOptions) -> Path:
+            engine = config.model_dump(include=set(EngineConfig.model_fields))
+            replica = ReplicaConfig(**engine, options=options, largest_batch=largest_batch)
+            is_spread = flags.model_config.is_moe and flags.num_ranks > 1
+            return starter_for_server(replica, is_spread, on_progress)
+
+        fill = settle(self._wanted, flags, make_starter)
+        launch = launched_server(
+            flags, fill.choice, config, largest_batch, self._warnings, on_progress
+        )
+        with launch as server:
+            yield Opened(server, fill, self._with_sampling(server.provenance))
+
+    def _with_sampling(self, provenance: Provenance) -> Provenance:
+        sampling = Sampling.model_validate(self.flags.sampling(self._config.sampling_overrides()))
+        return provenance.model_copy(update={"sampling": sampling})

@@ -1,0 +1,98 @@
+"""Finds the caveats of a sweep."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.caveats.fill import FillKind
+from kvfill.measure.caveats.timing import TimingKind
+from kvfill.measure.config import NOISY_PERCENT
+from kvfill.measure.results.models import BenchProvenance, MaxBatch, Point
+from kvfill.measure.results.provenance import forcing_caveats
+from kvfill.measure.sweep.point import trial_of
+from kvfill.text import counted
+
+# A run with fewer timed steps has had no warm-up to speak of.
+MIN_STEPS = 3
+# How far the measured acceptance length may be from a forced one.
+FORCED_TOLERANCE = 0.1
+# A percentile needs this many steps on its far side.
+STEPS_BEYOND = 2
+ON_PASSAGES = ("stitched", "exact+stitched")
+
+
+def steps_for(percentile: float) -> int:
+    return math.ceil(round(STEPS_BEYOND * 100 / min(percentile, 100 - percentile), 6))
+
+
+def of_single_points(found: Sequence[tuple[Point, Caveat]]) -> Iterator[Caveat]:
+    """One caveat of each kind, in the words of the last point that has it."""
+    for kind in dict.fromkeys(caveat.kind for _, caveat in found):
+        *others, (point, caveat) = [each for each in found if each[1].kind == kind]
+        also = f" Likewise at {_named([other for other, _ in others])}." if others else ""
+        yield Caveat(kind=kind, message=f"At {_named([point])}, {caveat.message}.{also}")
+
+
+def of_points(points: Sequence[Point], provenance: BenchProvenance) -> Iterator[Caveat]:
+    shortened = {point.requested_context: point.mix or point.context for point in points}
+    for asked, context in shortened.items():
+        if asked:
+            yield TimingKind.SHORTENED(
+                asked=asked, context=context, output_len=provenance.output_len
+            )
+    for point in points:
+        name = f"Context {point.mix or point.context}, batch {point.batch}"
+        if point.prefilled_tokens:
+            yield FillKind.PREFILLED(name=name, tokens=point.prefilled_tokens)
+        if point.preemptions:
+            preemptions = counted(point.preemptions, "preemption")
+            yield TimingKind.PREEMPTED(name=name, preemptions=preemptions)
+    if few := [p for p in points if p.timed_steps < MIN_STEPS * len(p.repeat_tpot_ms)]:
+        yield TimingKind.FEW_STEPS(least=MIN_STEPS, points=_named(few))
+    if percentile := provenance.percentile:
+        needed = steps_for(percentile)
+        if few := [point for point in points if point.timed_steps < needed]:
+            yield TimingKind.FEW_STEPS_FOR_PERCENTILE(
+                percentile=percentile, needed=needed, points=_named(few)
+            )
+    if noisy := [point for point in points if point.noisy]:
+        limit = provenance.precision or NOISY_PERCENT
+        remedy = "raise --output-len" if provenance.precision else "--precision repeats until it is"
+        yield TimingKind.NOISY(points=_named(noisy), limit=limit, remedy=remedy)
+    yield from _of_acceptance(points, provenance.forced_acceptance_length)
+    yield from forcing_caveats(provenance)
+
+
+def of_search(found: MaxBatch, points: Sequence[Point], target: float) -> Iterator[Caveat]:
+    def is_doubtful(point: Point) -> bool:
+        if point.batch > found.batch:
+            return trial_of(point).low_ms <= target and not point.preemptions
+        return trial_of(point).high_ms > target
+
+    ours = [point for point in points if (point.context, point.mix) == (found.context, found.mix)]
+    if doubtful := [point for point in ours if is_doubtful(point)]:
+        yield TimingKind.UNCERTAIN_ANSWER(
+            context=found.mix or found.context,
+            batches=" or ".join(str(point.batch) for point in doubtful),
+            target=target,
+            remedy="A longer --output-len" if doubtful[0].percentile_ms else "A small --precision",
+        )
+
+
+def _of_acceptance(points: Sequence[Point], forced: float | None) -> Iterator[Caveat]:
+    lengths = [(point, point.acceptance_length) for point in points if point.acceptance_length]
+    if forced:
+        if off := [p for p, length in lengths if abs(length / forced - 1) > FORCED_TOLERANCE]:
+            yield TimingKind.NOT_AS_FORCED(length=forced, points=_named(off))
+        return
+    if any(point.fidelity in ON_PASSAGES for point, _ in lengths):
+        yield TimingKind.ACCEPTANCE_OF_PASSAGES()
+    # A real prefill is no better here, since a sweep's own prompts are random tokens.
+    if unreal := [p for p, _ in lengths if p.fidelity not in ("exact", *ON_PASSAGES)]:
+        yield TimingKind.UNREAL_ACCEPTANCE(points=_named(unreal))
+
+
+def _named(points: Sequence[Point]) -> str:
+    if len(points) > 2:
+        return f"{len(points)} points"
+    return " and ".join(f"context {p.mix or p.context}, batch {p.batch}" for p in points)
