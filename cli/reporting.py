@@ -8,6 +8,7 @@ from kvfill.measure.config import SavedConfig
 from kvfill.measure.progress import OnProgress
 from kvfill.measure.reports import report_of
 from kvfill.measure.reports.layout import Report
+from kvfill.measure.reports.ranking import Ranking
 
 ConfigType = TypeVar("ConfigType", bound=SavedConfig)
 ResultType = TypeVar("ResultType")
@@ -30,3 +31,9 @@ def print_report(report: Report, already_shown: Collection[str] = ()) -> None:
         print_table(report.table)
     warnings = [text for text in report.warnings if text not in already_shown]
     print_lines([*(f"* {warning}" for warning in warnings), *report.notes])
+
+
+def print_ranking(ranking: Ranking) -> None:
+    if ranking.table.rows:
+        print_table(ranking.table)
+    print_lines([*ranking.notes, *ranking.headlines])

@@ -33,7 +33,9 @@ STALL_SECONDS, PATIENT_STALL_SECONDS = 60.0, 600.0
 MAX_STREAMS, MAX_PROMPT_TOKENS = 1 << 14, 1 << 28
 # A GPU under load takes a while to reach its power limit. So a point's runs there are thrown away
 # for this long, and then timed for this long.
-SETTLING_SECONDS, TIMED_SECONDS = 2.0, 1.0
+SETTLING_SECONDS, TIMED_SECONDS = 2.0, 2.0
+# To that end no run is added after this long, and an output grows by at most this of its context.
+MAX_SECONDS_TO_SETTLE, MAX_GROWTH_TO_SETTLE = 10.0, 0.04
 # With a precision to reach. Fewer repeats agree by luck too often.
 MIN_PRECISE_REPEATS, MAX_PRECISE_REPEATS = 5, 30
 

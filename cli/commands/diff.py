@@ -25,7 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--fail-over",
         type=percent,
         metavar="PERCENT",
-        help=f"exit with {SLOWER} if a point of B is measurably slower, and by more than this",
+        help=f"exit with {SLOWER} if B measurably loses by more than this in a time or in its "
+        "largest batch, or cannot run a point that A ran",
     )
     parser.add_argument(
         "--json",

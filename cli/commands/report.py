@@ -8,6 +8,7 @@ from kvfill.cli import arguments
 from kvfill.errors import KVFillError
 from kvfill.measure.reports import report_of
 from kvfill.measure.reports.exports import EXPORTS, Export
+from kvfill.measure.reports.ranking import rank
 from kvfill.measure.reports.saving import require_no_input, write_text
 from kvfill.measure.results.load import load, load_sweep
 from kvfill.measure.results.models import BenchResult, CompareResult
@@ -24,6 +25,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="results of `bench`, each named by its file, or one of `compare`",
     )
     parser.add_argument(
+        "--max-tpot-ms",
+        type=arguments.positive_number,
+        metavar="X",
+        help="judge all of them by this target (default: the strictest that one was measured with)",
+    )
+    parser.add_argument(
         "--html", type=arguments.output_file, metavar="FILE", help="write one page for all of them"
     )
     parser.add_argument(
@@ -37,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from kvfill.cli.console import print_lines
-    from kvfill.cli.reporting import print_report
+    from kvfill.cli.reporting import print_ranking, print_report
 
     if (args.export is None) != (args.out is None):
         raise KVFillError("--export and --out go together")
@@ -58,18 +65,20 @@ def run(args: Namespace) -> None:
     print_lines(
         [*(f"* {each}" for each in export.warnings), *(f"Wrote {p}." for p in export.files)]
     )
-    if args.html:
-        from kvfill.measure.reports.page import (
-            sweeps_page,
-            to_html,
-        )  # matplotlib is slow to import.
-
-        write_text(args.html, sweeps_page(sweeps) if sweeps else to_html(*results.values()))
-    elif not args.export:
+    if not (args.html or args.export):
         for name, result in results.items():
             report = report_of(result)
             print_lines([f"{name}: {report.title}"])
             print_report(report)
+    if sweeps and not args.export and (len(sweeps) > 1 or args.max_tpot_ms):
+        print_ranking(rank(sweeps, args.max_tpot_ms))
+    if args.html:
+        from kvfill.measure.reports import page  # matplotlib is slow to import.
+
+        if sweeps:
+            write_text(args.html, page.sweeps_page(sweeps, args.max_tpot_ms))
+        else:
+            write_text(args.html, page.to_html(*results.values()))
 
 
 def _by_name(paths: list[Path]) -> dict[str, Path]:

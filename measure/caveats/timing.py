@@ -14,9 +14,21 @@ class TimingKind(Kind):
         "p{percentile:g} needs {needed} timed steps, and {points} had fewer: raise --output-len."
     )
     NOISY = "Noisy at {points}: the 95% interval is not within {limit:g}%; {remedy}."
+    UNEVEN_STEPS = (
+        "Steps are uneven at {points}: at batch {batch}, the mean time for a token is {mean:.3g} "
+        "ms, and TPOT, which is the median, {tpot:.3g} ms. Rates and the target go by the mean."
+    )
     UNCERTAIN_ANSWER = (
-        "The largest batch at context {context} is uncertain: batch {batches} may lie on the "
-        "other side of {target:g} ms. {remedy} narrows that."
+        "The largest batch at context {context} is uncertain: noise leaves {low} to {high} open. "
+        "{remedy} would narrow that."
+    )
+    SMALLER_BATCH_MISSES = (
+        "At context {context}, batch {batch} meets the target, but the smaller batch {miss} does "
+        "not. A server whose batch varies will pass through such sizes."
+    )
+    LIMIT_NOT_SHOWN = (
+        "At context {context}, more than {batch} may fit: a larger batch could not be timed, "
+        "because it never decoded together ({why})."
     )
     NOT_AS_FORCED = (
         "The acceptance length is not the forced {length:.3g} at {points}: only steps that have "

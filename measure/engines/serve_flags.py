@@ -22,7 +22,7 @@ CHAT_FLAGS = (
     *("--exclude-tools-when-tool-choice-none", "--reasoning-effort-map"),
 )
 # The front end's flags that a server of ours takes, since they decide what it can stream.
-SERVER_FLAGS = ("--api-server-count",)
+SERVER_FLAGS = ("--api-server-count", "-asc")
 SECRET_FLAG = "--hf-token"
 
 

@@ -57,9 +57,8 @@ class RunningServer:
         server = self._server = Server(clients, model, announcer, config.sampling_overrides(), seed)
         name, fidelities = _served_strategy(server, wanted), server.probe.accounts.fidelities
         described = self._provenance = _provenance(server, config)
-        # It does not say what it runs on, but only a build for CPUs has that in its version.
-        is_on_gpu = described.vllm != UNKNOWN and "cpu" not in described.vllm
-        server.info = replace(server.info, is_on_gpu=is_on_gpu)
+        # vLLM does not say what it runs on, and a GPU is the likely case.
+        server.info = replace(server.info, is_on_gpu=described.vllm != UNKNOWN)
         if described.devices is None:
             on_progress(Progress("It does not say how many devices it has: --devices gives them."))
         if "stitched" in fidelities and not recording:

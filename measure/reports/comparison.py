@@ -1,8 +1,9 @@
 """Puts a comparison into a table and words."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from kvfill.measure.reports.layout import Report, Table, figure, optional_figure
+from kvfill.measure.reports.columns import ACCEPTANCE, DEVICE_STEP, DRAFTS
+from kvfill.measure.reports.layout import Column, Report, Table, table_of
 from kvfill.measure.results.models import Change, CompareResult, Outcome, Verdict
 
 VERDICTS: dict[Verdict | None, str] = {
@@ -11,6 +12,27 @@ VERDICTS: dict[Verdict | None, str] = {
     "not_enough_rounds": "has not had enough rounds",
     "unchecked": "cannot pass",
 }
+COLUMNS: list[Column[Outcome]] = [
+    Column("TTFT ms", "The batch's mean time to its first token.", lambda run: run.ttft_ms),
+    Column("step ms", "The median time of a decode step.", lambda run: run.step_ms),
+    Column("step against prefill", "With its 95% interval.", lambda run: _change(run.step_change)),
+    Column(
+        "same tokens",
+        "The share of greedy tokens that equal the real prefill's.",
+        lambda run: None if run.own_prompts else f"{run.token_agreement:.0%}",
+    ),
+    DEVICE_STEP,
+    ACCEPTANCE,
+    DRAFTS,
+    Column(
+        "TPOT ms",
+        "The mean time per output token.",
+        lambda run: None if run.drafted_tokens is None else run.tpot_ms,
+    ),
+    Column("experts a step", "The mean for a layer.", lambda run: run.distinct_experts),
+    Column("hottest expert", "The busiest one's tokens.", lambda run: run.hottest_expert_load),
+    Column("non-finite logits", "Rows with a NaN or infinity.", lambda run: run.non_finite_logits),
+]
 
 
 def comparison_report(result: CompareResult) -> Report:
@@ -28,27 +50,9 @@ def comparison_report(result: CompareResult) -> Report:
 
 
 def _table(runs: Mapping[str, Outcome]) -> Table:
-    real = next(iter(runs.values()))
-    columns: dict[str, Callable[[Outcome], str]] = {
-        "TTFT ms": lambda run: figure(run.ttft_ms),
-        "step ms": lambda run: figure(run.step_ms),
-        "step against prefill": lambda run: _change(run.step_change),
-        "same tokens": lambda run: "-" if run.own_prompts else f"{run.token_agreement:.0%}",
-    }
-    if real.device_step_ms is not None:
-        columns["device ms"] = lambda run: optional_figure(run.device_step_ms)
-    if real.accepted_tokens is not None:
-        columns["accept length"] = lambda run: optional_figure(run.acceptance_length)
-        columns["accepted / drafted"] = lambda run: f"{run.accepted_tokens}/{run.drafted_tokens}"
-        columns["TPOT ms"] = lambda run: figure(run.tpot_ms)
-    if real.distinct_experts is not None:
-        columns["experts a step"] = lambda run: optional_figure(run.distinct_experts)
-    if real.hottest_expert_load is not None:
-        columns["hottest expert"] = lambda run: optional_figure(run.hottest_expert_load)
-    if real.non_finite_logits is not None:
-        columns["non-finite logits"] = lambda run: str(run.non_finite_logits)
-    rows = [[name, *(cell(run) for cell in columns.values())] for name, run in runs.items()]
-    return Table(["run", *columns], rows)
+    table = table_of(COLUMNS, list(runs.values()))
+    rows = [[name, *row] for name, row in zip(runs, table.rows, strict=True)]
+    return table._replace(headings=["run", *table.headings], rows=rows)
 
 
 def _change(change: Change | None) -> str:

@@ -1,48 +1,87 @@
 """Puts the difference between two sweeps into a table and words."""
 
-from kvfill.measure.reports.layout import Report, Table, figure, shown
-from kvfill.measure.results.models import DiffResult, PointChange
+from collections.abc import Iterator
+
+from kvfill.measure.reports.layout import Column, Report, listed, shown, table_of
+from kvfill.measure.results.models import Change, DiffResult, PointChange
 from kvfill.text import counted
 
-HEADINGS = ("context", "batch", "A TPOT ms", "B TPOT ms", "change", "95% CI", "B is")
 WIDEST_SHOWN = 10  # An interval that reaches +1000% says nothing.
+
+
+def _changes(point: PointChange) -> dict[str, Change]:
+    named = {"TPOT": point.change, "mean": point.mean_change, "percentile": point.percentile_change}
+    return {name: change for name, change in named.items() if change}
+
+
+def _change(change: Change | None) -> str | None:
+    if change is None:
+        return None
+    is_shown = change.measurable or change.high <= WIDEST_SHOWN
+    interval = f" ({change.low:+.1%} to {change.high:+.1%})" if is_shown else ""
+    return f"{change.estimate:+.1%}{interval}"
+
+
+def _verdict_of(point: PointChange) -> str:
+    changes = _changes(point).values()
+    if not point.change:
+        return "not judged"
+    if point.over_limit:
+        return "over the limit"
+    if any(change.low > 0 for change in changes):
+        return "slower"
+    if any(change.high < 0 for change in changes):
+        return "faster"
+    return "too noisy to tell" if point.change.high > WIDEST_SHOWN else "within noise"
+
+
+COLUMNS: list[Column[PointChange]] = [
+    Column("context", "", lambda point: point.mix or point.context),
+    Column("batch", "", lambda point: point.batch),
+    Column("A TPOT ms", "", lambda point: point.before_ms),
+    Column("B TPOT ms", "", lambda point: point.after_ms),
+    Column("change", "", lambda p: _change(p.change) or f"{p.after_ms / p.before_ms - 1:+.1%}"),
+    Column("mean", "", lambda p: p.mean_change and f"{p.mean_change.estimate:+.1%}"),
+    Column(
+        "percentile", "", lambda p: p.percentile_change and f"{p.percentile_change.estimate:+.1%}"
+    ),
+    Column("B is", "", _verdict_of),
+]
 
 
 def difference_report(result: DiffResult) -> Report:
     notes = [f"{name}: {shown(a)} -> {shown(b)}" for name, (a, b) in result.provenance.items()]
-    notes = [*(notes or ["Nothing differs in provenance."]), _verdict(result)]
-    table = Table(HEADINGS, [_row(point) for point in result.points], text_columns=0)
-    return Report("B against A", table, result.warnings, notes)
-
-
-def _row(point: PointChange) -> list[str]:
-    change, interval, verdict = point.change, "-", "not judged"
-    if change:
-        direction = "slower" if change.estimate > 0 else "faster"
-        verdict = direction if change.measurable else "within noise"
-        interval = f"{change.low:+.1%} to {change.high:+.1%}"
-        if not change.measurable and change.high > WIDEST_SHOWN:
-            interval, verdict = "-", "too noisy to tell"
-    return [
-        *(str(point.mix or point.context), str(point.batch)),
-        *(figure(point.before_ms), figure(point.after_ms)),
-        f"{point.after_ms / point.before_ms - 1:+.1%}",
-        interval,
-        "over the limit" if point.over_limit else verdict,
-    ]
+    notes = notes or ["Nothing differs in provenance."]
+    for each in result.lost:
+        where = f"batch {each.batch} at context {each.mix or each.context}"
+        notes.append(f"Only A could run {where}: {each.reason}.")
+    for found in (found for found in result.max_batch if found.before != found.after):
+        noise = "" if found.measurable else ", which is within the noise"
+        notes.append(
+            f"The largest batch under the target at context {found.mix or found.context} went "
+            f"from {found.before} to {found.after}{noise}."
+        )
+    table = table_of(COLUMNS, result.points, text_columns=0)
+    return Report("B against A", table, result.warnings, [*notes, _verdict(result)])
 
 
 def _verdict(result: DiffResult) -> str:
-    changes = [point.change for point in result.points if point.change]
-    total = counted(len(changes), "point")
-    if not changes:
+    verdicts = [_verdict_of(point) for point in result.points if point.change]
+    total = counted(len(verdicts), "point")
+    if result.failed:
+        return f"Failed: B {listed(list(_failures(result, total)))}."
+    if not verdicts:
         return "No point could be judged."
     if result.fail_over is None:
-        slower = sum(change.low > 0 for change in changes)
-        faster = sum(change.high < 0 for change in changes)
+        slower, faster = verdicts.count("slower"), verdicts.count("faster")
         return f"Of {total}, B is measurably slower at {slower} and faster at {faster}."
-    over = sum(point.over_limit for point in result.points)
-    return (
-        f"{'Failed' if over else 'Passed'}: B is measurably slower, and by over "
-        f"{result.fail_over:g}%, at {over or 'none'} of {total}."
-    )
+    return f"Passed: over {total}, B does not measurably lose by more than {result.fail_over:g}%."
+
+
+def _failures(result: DiffResult, total: str) -> Iterator[str]:
+    if over := sum(point.over_limit for point in result.points):
+        yield f"is over {result.fail_over:g}% slower at {over} of {total}"
+    for found in (found for found in result.max_batch if found.over_limit):
+        yield f"holds {counted(found.after, 'user')} where A held {found.before}"
+    if result.lost:
+        yield f"cannot run {counted(len(result.lost), 'point')} that A ran"

@@ -8,11 +8,22 @@ from kvfill.errors import KVFillError
 from kvfill.measure.reports.series import Sweeps, by_series
 from kvfill.measure.results.models import BenchResult, Point
 from kvfill.measure.results.provenance import differing
+from kvfill.measure.stats.target import mean_ms, tokens_per_s
 
 VLLM_FILE = "summary.json"
 DYNAMO_FILE = "decode_raw_data.json"
+DYNAMO_LEAST_POINTS = 5
 # How a sweep was run, which may differ between the sweeps of one deployment.
-SWEEP_FIELDS = {"output_len", "repeats", "precision", "max_tpot_ms", "percentile", "seed", "url"}
+SWEEP_FIELDS = {
+    "output_len",
+    "repeats",
+    "precision",
+    "max_tpot_ms",
+    "percentile",
+    "seed",
+    "url",
+    "starts",
+}
 
 
 class Export(NamedTuple):
@@ -47,7 +58,7 @@ def _run(name: str, result: BenchResult, point: Point) -> dict[str, Any]:
         "output_len": provenance.output_len,
         "max_concurrency": point.batch,
         "num_prompts": point.batch,
-        "output_throughput": point.tokens_per_s,
+        "output_throughput": tokens_per_s(point),
         "mean_tpot_ms": point.tpot_ms_mean,
         "median_tpot_ms": point.tpot_ms_median,
         "median_itl_ms": point.step_ms_median,
@@ -79,8 +90,14 @@ def to_dynamo(sweeps: Sweeps, out: Path) -> Export:
     points = [point for result in sweeps.values() for point in result.points]
     contexts = [p.context + r.provenance.output_len / 2 for r in sweeps.values() for p in r.points]
     usage = [context * p.batch / capacity for context, p in zip(contexts, points, strict=True)]
-    if len(set(contexts)) < 2 or len({point.batch for point in points}) < 2:
-        warnings.append("The planner interpolates: give it two or more contexts and batches.")
+    batches = {point.batch for point in points}
+    if min(len(set(contexts)), len(batches)) < 2 or len(points) < DYNAMO_LEAST_POINTS:
+        warnings.append(
+            f"The planner needs {DYNAMO_LEAST_POINTS} or more points to fit its model, over two or "
+            "more contexts and batches."
+        )
+    if (first.data_parallel_size or 1) > 1:
+        warnings.append("The planner does not use this file for a worker with data parallel.")
     if max(usage) > 1:
         warnings.append(
             "This model's cache does not grow by the token, so a usage by Dynamo's rule is over 1."
@@ -88,8 +105,9 @@ def to_dynamo(sweeps: Sweeps, out: Path) -> Export:
     content = {
         "x_kv_usage": usage,
         "y_context_length": contexts,
-        "z_itl": [point.tpot_ms for point in points],
-        "z_thpt_per_gpu": [point.tokens_per_s / first.devices for point in points],
+        # The planner takes this for one forward pass, and divides by the acceptance length itself.
+        "z_itl": [mean_ms(point) * (point.acceptance_length or 1) for point in points],
+        "z_thpt_per_gpu": [tokens_per_s(point) / first.devices for point in points],
         "max_kv_tokens": capacity,
     }
     return Export({out if out.suffix.lower() == ".json" else out / DYNAMO_FILE: content}, warnings)

@@ -1,18 +1,19 @@
 """Results as one HTML file that needs no other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 
 import jinja2
 from matplotlib.axes import Axes
 
-from kvfill.measure.reports import summary
 from kvfill.measure.reports.canvas import as_image, drawing
+from kvfill.measure.reports.columns import steps_table
 from kvfill.measure.reports.comparison import comparison_report
 from kvfill.measure.reports.comparison_plots import comparison_plots
-from kvfill.measure.reports.layout import Table, shown
+from kvfill.measure.reports.layout import Report, Table, shown
+from kvfill.measure.reports.ranking import rank
 from kvfill.measure.reports.series import Sweeps
-from kvfill.measure.reports.sweep import answers, sweep_report
+from kvfill.measure.reports.sweep import answers, points_report
 from kvfill.measure.reports.sweep_plots import sweep_plots
 from kvfill.measure.results.models import BenchResult, CompareResult, Provenance
 
@@ -32,35 +33,53 @@ def to_html(result: BenchResult | CompareResult) -> str:
         )
 
 
-def sweeps_page(sweeps: Sweeps) -> str:
-    is_one = len(sweeps) == 1
+def sweeps_page(sweeps: Sweeps, max_tpot_ms: float | None = None, notes: Sequence[str] = ()) -> str:
+    """`notes` follow those of the ranking."""
+    is_one, ranking = len(sweeps) == 1, rank(sweeps, max_tpot_ms)
     sections = {}
     for name, result in sweeps.items():
-        report, answered = sweep_report(result), set(answers(result))
-        notes = [note for note in report.notes if note not in answered]
-        sections["Points" if is_one else f"Points of {name}"] = report._replace(notes=notes)
+        of, report = "" if is_one else f" of {name}", points_report(result)
+        sections[f"Points{of}"] = report
+        if result.points:
+            sections[f"Steps{of}"] = report._replace(table=steps_table(result), notes=[])
+    searched = answers(*sweeps.values()) if is_one and not max_tpot_ms else []
     models = dict.fromkeys(result.provenance.model for result in sweeps.values())
     subject = ", ".join(models) if len(models) < 3 else f"{len(models)} models"
+    if not is_one:
+        subject += f" in {len(sweeps)} configurations"
     with drawing():
-        plots = sweep_plots(sweeps)
+        plots = sweep_plots(sweeps, ranking.target)
         return _render(
             plots.drawn,
             {name: result.provenance for name, result in sweeps.items()},
-            title=f"Decode speed of {subject}" + f" in {len(sweeps)} configurations" * (not is_one),
-            headlines=summary.headlines(sweeps),
-            answers=None if is_one else summary.answer_table(sweeps),
+            title=f"Decode speed of {subject}",
+            headlines=searched or ranking.headlines,
+            answers=None if is_one else ranking.table,
+            notes=[*([] if searched else ranking.notes), *notes],
             warnings=_warnings(sweeps),
             sections=sections,
-            meanings=summary.meanings([report.table for report in sections.values()]),
-            left_out=[*summary.not_measured(sweeps), *plots.left_out],
+            left_out=[*_not_measured(sweeps), *plots.left_out],
         )
+
+
+def _not_measured(sweeps: Sweeps) -> Iterator[str]:
+    yield (
+        "Prefill. Only steps in which the whole batch decodes are timed, as on a decode instance. "
+        "A server that also prefills is slower, and admission here is no real time to first token."
+    )
+    yield "Queueing, and the transfer of KV from a prefill instance."
+    provenances = [result.provenance for result in sweeps.values()]
+    if any((each.starts or 1) == 1 for each in provenances):
+        yield "What differs from one start of an engine to the next, which --starts would cover."
+    if any(not each.url and (each.data_parallel_size or 1) == 1 for each in provenances):
+        yield "The server's front end, where kvfill ran the engine itself: detokenizing and HTTP."
 
 
 def _warnings(sweeps: Sweeps) -> list[str]:
     """Each once, after the configurations that have it."""
     names: dict[str, list[str]] = {}
     for name, result in sweeps.items():
-        cut_short = ["The sweep is not complete."] * (result.complete is False)
+        cut_short = ["The sweep is not complete."] if result.complete is False else []
         for warning in dict.fromkeys([*cut_short, *result.warnings]):
             names.setdefault(warning, []).append(name)
     return [
@@ -70,7 +89,10 @@ def _warnings(sweeps: Sweeps) -> list[str]:
 
 
 def _render(
-    plots: Mapping[str, Axes], provenances: Mapping[str, Provenance], **content: object
+    plots: Mapping[str, Axes],
+    provenances: Mapping[str, Provenance],
+    sections: Mapping[str, Report],
+    **content: object,
 ) -> str:
     fields = [provenance.model_dump() for provenance in provenances.values()]
     rows: dict[str, Sequence[str]] = {
@@ -82,8 +104,12 @@ def _render(
     return template.render(
         plots={caption: as_image(axes) for caption, axes in plots.items()},
         differences=Table(
-            ["", *provenances], [[key, *row] for key, row in differs.items()], len(provenances) + 1
+            ["", *differs], list(zip(provenances, *differs.values(), strict=True)), len(differs) + 1
         ),
+        sections=sections,
+        meanings={
+            key: text for each in sections.values() for key, text in each.table.meanings.items()
+        },
         provenance={
             key: row[0] for key, row in rows.items() if key not in differs and row[0] != "-"
         },

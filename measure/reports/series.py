@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from kvfill.measure.results.models import BenchResult, Point
+from kvfill.measure.stats.target import tokens_per_s
 
 # Each by the name of its configuration.
 Sweeps: TypeAlias = Mapping[str, BenchResult]
@@ -21,6 +22,13 @@ class Series(NamedTuple):
             f"mix {self.mix} (mean {self.context:,})" if self.mix else f"context {self.context:,}"
         )
 
+    @property
+    def in_words(self) -> str:
+        """To open a sentence with."""
+        if self.mix:
+            return f"With contexts of {self.context:,} tokens on average (the mix {self.mix})"
+        return f"With contexts of {self.context:,} tokens"
+
 
 def by_series(sweeps: Sweeps) -> dict[Series, dict[str, list[Point]]]:
     """Each configuration's points there, in the order of their batches."""
@@ -34,4 +42,4 @@ def by_series(sweeps: Sweeps) -> dict[Series, dict[str, list[Point]]]:
 def for_each_device(point: Point, result: BenchResult) -> float | None:
     """Tokens/s. An older file has no such field, though it may have the number of devices."""
     devices = result.provenance.devices
-    return point.tokens_per_s / devices if devices else None
+    return tokens_per_s(point) / devices if devices else None

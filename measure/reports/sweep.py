@@ -1,88 +1,36 @@
 """Puts a sweep into a table and words."""
 
-from collections.abc import Callable
-
-from kvfill.measure.reports.layout import Report, Table, figure, optional_figure
-from kvfill.measure.results.models import BenchResult, MaxBatch, Point, Skipped
+from kvfill.measure.reports.columns import main_table
+from kvfill.measure.reports.layout import Report, figure, share
+from kvfill.measure.reports.series import Series
+from kvfill.measure.results.models import BY_THE_TARGET, BenchResult, MaxBatch, Point, Skipped
+from kvfill.measure.stats.target import Target, mean_ms, tokens_per_s
 from kvfill.text import counted
 
 
 def sweep_report(result: BenchResult) -> Report:
+    report = points_report(result)
+    return report._replace(notes=[*report.notes, *answers(result)])
+
+
+def points_report(result: BenchResult) -> Report:
+    """Without the answers, which a page opens with."""
     means = {point.mix: point.context for point in result.points if point.mix}
     reason = result.provenance.strategy_reason
     notes = [
         *([f"The strategy is {reason}."] if reason else []),
         *(f"The mix {mix} has a mean context of {mean}." for mix, mean in means.items()),
         *map(_skipped_note, result.skipped),
-        *answers(result),
     ]
     if result.complete is False:
         notes.append("The sweep is not complete: these are its finished points.")
     title = f"Decode speed of {result.provenance.model}"
-    return Report(
-        title, _table(result.points, result.provenance.percentile), result.warnings, notes
-    )
+    return Report(title, main_table(result), result.warnings, notes)
 
 
 def answers(result: BenchResult) -> list[str]:
-    """What each search found, in a sentence."""
+    """What each search found."""
     return [_answer(found, result) for found in result.max_batch]
-
-
-def _table(points: list[Point], percentile: float | None) -> Table:
-    speculative = any(point.acceptance_length for point in points)
-    columns: dict[str, Callable[[Point], str]] = {
-        "context": lambda point: f"{point.mix or point.context}{_mark(point.requested_context)}",
-        "batch": lambda point: f"{point.batch}{_mark(point.prefilled_tokens or point.preemptions)}",
-        "TPOT ms": lambda point: figure(point.tpot_ms),
-        "95% CI": _margin,
-    }
-    if speculative:
-        columns["median TPOT"] = lambda point: optional_figure(point.tpot_ms_median)
-    else:
-        columns["mean TPOT"] = lambda point: optional_figure(point.tpot_ms_mean)
-    columns |= {
-        "tok/s": lambda point: figure(point.tokens_per_s),
-        "tok/s user": lambda point: figure(point.tokens_per_s_per_user),
-    }
-    if any(p.tokens_per_s_per_device not in (None, p.tokens_per_s) for p in points):
-        columns["tok/s device"] = lambda point: optional_figure(point.tokens_per_s_per_device)
-    columns |= {
-        "step p50": lambda point: figure(point.step_ms_median),
-        "step p90": lambda point: figure(point.step_ms_p90),
-        "step p99": lambda point: figure(point.step_ms_p99),
-    }
-    if percentile and (speculative or percentile not in (50, 90, 99)):
-        columns[f"TPOT p{percentile:g}"] = lambda point: optional_figure(point.percentile_ms)
-    if any(point.device_step_ms for point in points):
-        columns["device p50"] = lambda point: optional_figure(point.device_step_ms)
-    if speculative:
-        columns["accept length"] = lambda point: optional_figure(point.acceptance_length)
-        columns["accepted / drafted"] = lambda p: f"{p.accepted_tokens}/{p.drafted_tokens}"
-    if any(point.cache_usage for point in points):
-        columns["cache used"] = lambda point: _share(point.cache_usage)
-    columns |= {
-        "admit ms": lambda point: figure(point.admission_ms),
-        "fill ms": lambda point: optional_figure(point.fill_ms),
-        "KV": lambda point: point.fidelity or "prefill",
-    }
-    rows = [[cell(point) for cell in columns.values()] for point in points]
-    return Table(list(columns), rows, text_columns=0)
-
-
-def _mark(has_warning: object) -> str:
-    return "*" if has_warning else ""
-
-
-def _share(value: float | None) -> str:
-    return "-" if value is None else f"{value:.{1 if value < 0.1 else 0}%}"
-
-
-def _margin(point: Point) -> str:
-    if point.tpot_ms_high is None:
-        return "-"
-    margin = point.tpot_ms_high / point.tpot_ms - 1
-    return f"{margin:.{1 if margin < 0.1 else 0}%}{_mark(point.noisy)}"
 
 
 def _skipped_note(skipped: Skipped) -> str:
@@ -95,22 +43,29 @@ def _skipped_note(skipped: Skipped) -> str:
 
 def _answer(found: MaxBatch, result: BenchResult) -> str:
     provenance, key = result.provenance, (found.context, found.mix, found.batch)
-    percentile, max_tpot_ms = provenance.percentile, provenance.max_tpot_ms
-    target = "the target" if max_tpot_ms is None else f"{max_tpot_ms:g} ms"
-    if percentile:
-        target += f" at p{percentile:g}"
-    answer = "none" if found.tpot_ms is None else counted(found.batch, "user")
-    if point := next((p for p in result.points if (p.context, p.mix, p.batch) == key), None):
-        answer += f", at {figure(point.percentile_ms or point.tpot_ms)} ms and "
-        if point.tokens_per_s_per_device and provenance.devices not in (None, 1):
-            rate = figure(point.tokens_per_s_per_device)
-            answer += f"{rate} tokens/s for each of {provenance.devices} devices"
-        else:
-            answer += f"{figure(point.tokens_per_s)} tokens/s"
-            answer += " on one device" if provenance.devices == 1 else " in all"
-        if point.cache_usage:
-            answer += f", with {_share(point.cache_usage)} of the KV cache in use"
+    where = Series(found.context, found.mix or "").in_words
+    target = Target.of(provenance) or "the target"
+    limit = "the target" if found.limited_by == BY_THE_TARGET else found.limited_by
+    point = next((p for p in result.points if (p.context, p.mix, p.batch) == key), None)
+    if point is None:
+        why = "" if found.limited_by == BY_THE_TARGET else f" The limit is {limit}."
+        return f"{where}, not even one user fits under {target}.{why}"
+    users = counted(found.batch, "user")
+    if None not in (found.batch_low, found.batch_high) and found.batch_low != found.batch_high:
+        users = f"about {users} ({found.batch_low} to {found.batch_high}, given the noise)"
+    cache = f", and {share(point.cache_usage)} of the KV cache is used" if point.cache_usage else ""
     return (
-        f"Largest batch under {target} at context {found.mix or found.context}: {answer} "
-        f"(limited by {found.limited_by})."
+        f"{where}, this deployment holds {users} under {target}. {_speed(point, result)} "
+        f"The limit is {limit}{cache}."
     )
+
+
+def _speed(point: Point, result: BenchResult) -> str:
+    """The users over the mean time are the rate, so a reader can check it."""
+    devices, rate = result.provenance.devices or 1, tokens_per_s(point)
+    words = f"Each gets a token every {figure(mean_ms(point))} ms on average"
+    if point.percentile_ms and (percentile := result.provenance.percentile):
+        words += f" ({percentile:g}% of them within {figure(point.percentile_ms)} ms)"
+    words += f", which makes {figure(rate)} tokens/s in all"
+    each = f", or {figure(rate / devices)} for each of {devices} devices" if devices > 1 else ""
+    return f"{words}{each}."

@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from kvfill.measure.reports.canvas import label_of, new_axes
 from kvfill.measure.reports.series import Sweeps, by_series, for_each_device
 from kvfill.measure.results.models import BenchResult, Point
+from kvfill.measure.stats.target import Target, mean_ms, tokens_per_s
 
 MAX_PANELS, MAX_LINES = 8, 20
 MARKERS = "osD^vPX"
@@ -36,7 +37,7 @@ class Plots(NamedTuple):
     left_out: list[str]
 
 
-def sweep_plots(sweeps: Sweeps) -> Plots:
+def sweep_plots(sweeps: Sweeps, target: Target | None) -> Plots:
     plots = Plots({}, [])
     counted = [name for name, result in sweeps.items() if result.provenance.devices]
     if counted and (uncounted := [name for name in sweeps if name not in counted]):
@@ -44,7 +45,7 @@ def sweep_plots(sweeps: Sweeps) -> Plots:
             f"The throughput of {', '.join(uncounted)}, whose number of devices is unknown."
         )
     for where, lines in _panels(sweeps, plots.left_out).items():
-        plots.drawn[f"Time per output token against batch{where}"] = _against_batch(lines)
+        plots.drawn[f"Time per output token against batch{where}"] = _against_batch(lines, target)
         if lines := [line for line in lines if line.result.provenance.devices or not counted]:
             caption = f"Throughput against speed for each user{where}"
             plots.drawn[caption] = _throughput(lines, bool(counted), len(sweeps) == 1)
@@ -95,23 +96,23 @@ def _context_panels(sweeps: Sweeps) -> Iterator[tuple[str, list[Line]]]:
         yield "", [by_batch[b][0]._replace(name=f"batch {b}", look=look) for look, b in batches]
 
 
-def _against_batch(lines: list[Line]) -> Axes:
+def _against_batch(lines: list[Line], target: Target | None) -> Axes:
     axes = new_axes("batch (users)", "TPOT (ms), with its 95% interval")
     legend = {}
     for line in lines:
         legend[_tpot_line(axes, line, [point.batch for point in line.points])] = line.name
         # The target then applies to this, and not to the TPOT.
         if tails := [(p.batch, p.percentile_ms) for p in line.points if p.percentile_ms]:
-            axes.plot(*zip(*tails, strict=True), ":", color=line.style["color"])
+            axes.plot(*zip(*tails, strict=True), ":x", color=line.style["color"])
     provenances = [line.result.provenance for line in lines]
     for percentile in sorted({each.percentile for each in provenances if each.percentile}):
-        legend[axes.plot([], [], ":", color=TARGET_COLOR)[0]] = f"p{percentile:g}"
-    for target in sorted({each.max_tpot_ms for each in provenances if each.max_tpot_ms}):
-        rule = axes.axhline(target, color=TARGET_COLOR, linestyle="--", linewidth=1)
-        legend[rule] = f"target, {target:g} ms"
+        legend[axes.plot([], [], ":x", color=TARGET_COLOR)[0]] = f"p{percentile:g}"
+    if target:
+        rule = axes.axhline(target.ms, color=TARGET_COLOR, linestyle="--", linewidth=1)
+        legend[rule] = f"target, {target.ms:g} ms"
     _logarithmic_x(axes, (point.batch for line in lines for point in line.points))
     tops = [p.percentile_ms or p.tpot_ms for line in lines for p in line.points]
-    return _finish(axes, legend, max(*tops, *(each.max_tpot_ms or 0 for each in provenances)))
+    return _finish(axes, legend, max(*tops, target.ms if target else 0))
 
 
 def _against_context(lines: list[Line]) -> Axes:
@@ -129,16 +130,28 @@ def _throughput(lines: list[Line], by_device: bool, with_batches: bool) -> Axes:
     axes = new_axes("tokens/s for each user", y_label)
     legend = {}
     for line in lines:
-        places = [
-            (p.tokens_per_s_per_user, for_each_device(p, line.result) or p.tokens_per_s)
+        batches = {
+            (1000 / mean_ms(p), for_each_device(p, line.result) or tokens_per_s(p)): p.batch
             for p in line.points
-        ]
-        legend[axes.plot(*zip(*places, strict=True), **line.style)[0]] = line.name
+        }
+        best = frontier(batches)
+        legend[axes.plot(*zip(*best, strict=True), **line.style)[0]] = line.name
+        if beaten := [place for place in batches if place not in best]:
+            axes.plot(*zip(*beaten, strict=True), **line.style, linestyle="none", alpha=0.3)
         if with_batches:  # A search ends with many points close together, so only the last.
-            text = f"batch {line.points[-1].batch}"
-            axes.annotate(text, places[-1], (5, 4), textcoords="offset points", fontsize="small")
+            text = f"batch {batches[best[-1]]}"
+            axes.annotate(text, best[-1], (5, 4), textcoords="offset points", fontsize="small")
     axes.set_xlim(0, axes.dataLim.x1 * 1.15)
     return _finish(axes, legend, axes.dataLim.y1)
+
+
+def frontier(places: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Those that no other beats on both axes, from right to left."""
+    best: list[tuple[float, float]] = []
+    for place in sorted(places, reverse=True):
+        if not best or place[1] > best[-1][1]:
+            best.append(place)
+    return best
 
 
 def _tpot_line(axes: Axes, line: Line, across: list[int]) -> object:

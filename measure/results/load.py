@@ -20,7 +20,11 @@ def load_sweep(given: str | Path | BenchResult) -> BenchResult:
     if not isinstance(result, BenchResult):
         raise KVFillError(f"{name} is a result of `compare`, and one of `bench` is needed")
     for point in result.points:
-        if min(point.context, point.batch, point.tpot_ms, *point.repeat_tpot_ms) <= 0:
+        times = [point.tpot_ms_mean, point.percentile_ms, point.percentile_ms_low]
+        times += [point.percentile_ms_high, point.tpot_ms_high, *point.repeat_tpot_ms]
+        times += [*point.repeat_tpot_ms_mean, *point.repeat_percentile_ms]
+        known = (time for time in times if time is not None)
+        if min(point.context, point.batch, point.tpot_ms, *known) <= 0:
             raise KVFillError(f"{name}: a point's context, batch and times must be above 0")
     return result
 

@@ -13,6 +13,8 @@ from kvfill.measure.caveats import Caveat
 # 1 has no `format_version`, and its steps include vLLM's output processing.
 FORMAT_VERSION = 2
 
+BY_THE_TARGET = "--max-tpot-ms"  # as `MaxBatch.limited_by`
+
 Verdict = Literal["within", "differs", "not_enough_rounds", "unchecked"]
 
 
@@ -158,6 +160,7 @@ class BenchProvenance(Provenance):
     precision: float | None = None
     max_tpot_ms: float | None = None
     percentile: float | None = None
+    starts: int | None = None  # With several, each of a point's repeats is one start.
 
 
 class BenchResult(Result):
@@ -243,11 +246,26 @@ class PointChange(Model):
     before_ms: float
     after_ms: float
     change: Change | None  # None where a side has only one repeat
+    mean_change: Change | None = None
+    percentile_change: Change | None = None  # where both were given the same percentile
+    over_limit: bool
+
+
+class BatchChange(Model):
+    """The largest batch at a context that both sweeps searched under the same target."""
+
+    context: int
+    mix: str | None
+    before: int
+    after: int
+    measurable: bool
     over_limit: bool
 
 
 class DiffResult(Qualified):
     points: list[PointChange]
+    max_batch: list[BatchChange] = []
+    lost: list[Skipped] = []  # what A ran and B could not
     provenance: dict[str, list[Any]]  # each field that differs, before and after
     fail_over: float | None
     failed: bool

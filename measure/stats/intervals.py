@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvfill.measure.results.models import Change
 
@@ -41,9 +42,35 @@ def relative_margin(estimate: float, values: Sequence[float]) -> float:
     off that, and its interval is wider by as much.
     """
     t = students_t(len(values) - 1)
-    deviation = statistics.stdev(math.log(value) for value in values)
+    deviation = float(np.log(values).std(ddof=1))
     offset = abs(math.log(estimate / statistics.geometric_mean(values)))
     return math.expm1(offset + t * deviation / math.sqrt(len(values)))
+
+
+def percentile_interval(
+    repeats: Sequence[NDArray[np.float64]], percentile: float, num_steps: int
+) -> tuple[float, float]:
+    """Of the percentile over all the repeats' times, which are of `num_steps` steps together.
+
+    Two things could have made it another: which steps happened to be slow, and which repeats.
+    """
+    share, logs = percentile / 100, [np.log(times) for times in repeats]
+    every = np.concatenate(logs)
+    chance = statistics.NormalDist().inv_cdf(1 - RISK / 2) * math.sqrt(
+        share * (1 - share) / num_steps
+    )
+    low, estimate, high = np.quantile(every, np.clip([share - chance, share, share + chance], 0, 1))
+    down, up = estimate - low, high - estimate
+    if share + chance >= 1:  # It could lie beyond the slowest step that was seen.
+        up += down
+    if len(logs) > 1:
+        t = students_t(len(logs) - 1) / math.sqrt(len(logs))
+        between = t * np.std([np.quantile(each, share) for each in logs], ddof=1)
+        # A far percentile of all steps comes from unusually slow repeats, and few were seen.
+        level = np.std([np.median(each) for each in logs], ddof=1)
+        unseen = abs(statistics.NormalDist().inv_cdf(share)) * level * t
+        down, up = math.hypot(down, between), math.hypot(up, between) + unseen
+    return math.exp(estimate - min(down, MAX_REACH)), math.exp(estimate + min(up, MAX_REACH))
 
 
 def paired_change(real: Sequence[float], filled: Sequence[float]) -> Change:
@@ -53,10 +80,10 @@ def paired_change(real: Sequence[float], filled: Sequence[float]) -> Change:
     return _change(ratio, 1 + relative_margin(ratio, ratios))
 
 
-def unpaired_changes(pairs: Sequence[tuple[Sample, Sample]]) -> list[Change]:
+def unpaired_changes(pairs: Sequence[tuple[Sample, Sample]], risk: float = RISK) -> list[Change]:
     """From each first sample to its second. By Bonferroni's rule, the intervals hold together."""
     noise = [sum(sample.variance for sample in side) for side in zip(*pairs, strict=True)]
-    return [_unpaired_change(*pair, RISK / len(pairs), noise) for pair in pairs]
+    return [_unpaired_change(*pair, risk / len(pairs), noise) for pair in pairs]
 
 
 def _unpaired_change(before: Sample, after: Sample, risk: float, noise: list[float]) -> Change:

@@ -1,15 +1,27 @@
-"""Finds the largest batch under a target, in few measurements. Nothing here has an engine."""
+"""Finds the largest batch under a target, in few measurements. Nothing here has an engine.
+
+A step's time is a staircase over the batch, and not all of its steps go up: a round size can be
+quicker than a smaller one, and another kernel can take over. So round sizes are tried first, and a
+miss does not end the search.
+"""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from numpy.polynomial import Polynomial
 
+# Kernels and CUDA graphs are made for multiples of this.
+ROUND_SIZE = 8
 # The most by which one trial may exceed the largest batch that has passed.
 MAX_GROWTH = 32
-# Batches this close need not be told apart, for each trial whose interval holds the target.
-CLOSE_ENOUGH, MAX_STRIDE = 0.03, 0.12
+# However noisy the trials are, batches this far apart are still told apart.
+MAX_STRIDE = 0.06
+# Past a miss, it looks at these multiples of the answer, each give or take `NEARBY`.
+LOOKS, NEARBY = (1.26, 1.59, 2.0), 1.12
+# Beyond a batch that takes this many times the target, no kernel would make up for it.
+HOPELESS = 2.0
 
 
 class Trial(NamedTuple):
@@ -19,43 +31,86 @@ class Trial(NamedTuple):
     low_ms: float
     high_ms: float
 
-    def spans(self, ms: float) -> bool:
-        return self.low_ms <= ms < self.high_ms
-
     def is_apart(self, other: "Trial") -> bool:
         return self.high_ms < other.low_ms or other.high_ms < self.low_ms
 
 
 FAILED = Trial(math.inf, math.inf, math.inf)
+Trials: TypeAlias = Mapping[int, Trial]  # by their batch, in the order of time
 
 
-def bracket(trials: Mapping[int, Trial], target_ms: float, most: int) -> tuple[int, int]:
-    """The largest batch that passed below all that failed, or 0, and the next that is ruled out."""
-    bad = min([most + 1, *(batch for batch, trial in trials.items() if trial.ms > target_ms)])
-    return max([0, *(batch for batch in trials if batch < bad)]), bad
+def bracket(trials: Trials, target_ms: float, most: int) -> tuple[int, int]:
+    """The largest batch that passed, or 0, and the next that is ruled out."""
+    good = max((batch for batch, trial in trials.items() if trial.ms <= target_ms), default=0)
+    return good, min([most + 1, *(batch for batch in trials if batch > good)])
 
 
-def next_batch(trials: Mapping[int, Trial], target_ms: float, most: int) -> int | None:
-    """What to measure next, or None if the answer is known. `trials` are in the order of time."""
+def next_batch(trials: Trials, target_ms: float, most: int) -> int | None:
+    """What to measure next, or None if the answer is known."""
     good, bad = bracket(trials, target_ms, most)
-    # Each trial that noise could put on either side is a reason to take longer strides.
-    doubts = sum(trial.spans(target_ms) for trial in trials.values())
-    stride = max(1, int(good * min(doubts * CLOSE_ENOUGH, MAX_STRIDE)))
-    if bad - good <= (stride if bad in trials else 1):
-        return None
-    if not good:
+    if not good and bad > 1:
         return 1
+    stride = _stride(trials, good, bad)
+    least, highest = good + stride, bad - stride if bad in trials else most
+    if least > highest and (bad in trials or good == most):
+        return _past_the_miss(trials, target_ms, most, stride)
     guess = _crossing(trials, target_ms, good, bad)
-    if trials[good].spans(target_ms):
-        guess = good + stride
-    elif bad in trials and trials[bad].spans(target_ms):
-        guess = bad - stride
     if guess is None or _is_creeping(trials, target_ms, most):
         guess = (good + bad) / 2 if bad in trials else 2 * good
-    return max(good + 1, math.floor(min(guess + 1e-6, bad - 1, good * MAX_GROWTH)))
+    batch = min(max(least, math.floor(min(guess + 1e-6, good * MAX_GROWTH))), highest)
+    rounded = max(batch // ROUND_SIZE * ROUND_SIZE, _round_up(least))
+    return rounded if rounded <= highest and batch < most else batch
 
 
-def _crossing(trials: Mapping[int, Trial], target_ms: float, good: int, bad: int) -> float | None:
+def open_range(trials: Trials, target_ms: float, most: int) -> tuple[int, int]:
+    """The least and the most that the answer can be: where the ends of the intervals cross."""
+
+    def crossing(ends: Mapping[int, float]) -> float:
+        below = max((batch for batch, ms in ends.items() if ms <= target_ms), default=0)
+        above = min((batch for batch in ends if batch > below), default=most + 1)
+        if not below or above not in ends:
+            return above - 1 if below else 0
+        rise = ends[above] - ends[below]
+        return below + (above - below) * (target_ms - ends[below]) / rise
+
+    good, _ = bracket(trials, target_ms, most)
+    low = crossing({batch: trial.high_ms for batch, trial in trials.items()})
+    high = crossing({batch: trial.low_ms for batch, trial in trials.items()})
+    return min(good, math.floor(low)), math.floor(high)
+
+
+def _round_up(batch: float) -> int:
+    return math.ceil(batch / ROUND_SIZE) * ROUND_SIZE
+
+
+def _stride(trials: Trials, good: int, bad: int) -> int:
+    """How many requests more it takes for a step to rise by about the width of an interval."""
+    if not good or bad not in trials or trials[bad] == FAILED:
+        return 1
+    # One interval of a few repeats can be narrow by luck, so all the trials have a say.
+    widths = [(each.high_ms - each.low_ms) / each.ms for each in trials.values() if each != FAILED]
+    width = statistics.median(widths) * trials[good].ms
+    smallest = min(trials)
+    slope = (trials[bad].ms - trials[smallest].ms) / (bad - smallest)
+    return max(1, min(math.ceil(width / slope) if slope > 0 else good, int(good * MAX_STRIDE)))
+
+
+def _past_the_miss(trials: Trials, target_ms: float, most: int, stride: int) -> int | None:
+    good, _ = bracket(trials, target_ms, most)
+    misses = {batch: trial.ms for batch, trial in trials.items() if batch > good}
+    most = min([most, *(batch - 1 for batch, ms in misses.items() if ms > HOPELESS * target_ms)])
+    looks = [(good + 1, _round_up(good + 2 * stride - 1))]
+    looks += [(math.ceil(good * look / NEARBY), _round_up(good * look * NEARBY)) for look in LOOKS]
+    for first, last in looks:
+        sizes = range(_round_up(max(first, good + 1)), last + 1, ROUND_SIZE)
+        if (reachable := [size for size in sizes if size <= most]) and misses.keys().isdisjoint(
+            sizes
+        ):
+            return reachable[len(reachable) // 2]
+    return None
+
+
+def _crossing(trials: Trials, target_ms: float, good: int, bad: int) -> float | None:
     """Where a line or a parabola through the trials nearest to the target meets it."""
     known: list[int] = []
     for batch in sorted(trials, key=lambda batch: abs(trials[batch].ms - target_ms)):
@@ -74,7 +129,7 @@ def _crossing(trials: Mapping[int, Trial], target_ms: float, good: int, bad: int
     return None
 
 
-def _is_creeping(trials: Mapping[int, Trial], target_ms: float, most: int) -> bool:
+def _is_creeping(trials: Trials, target_ms: float, most: int) -> bool:
     """Whether the last four trials have neither halved the bracket nor doubled its low end."""
     good, bad = bracket(trials, target_ms, most)
     old_good, old_bad = bracket(dict(list(trials.items())[:-4]), target_ms, most)

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.caveats.fill import FillKind
+from kvfill.measure.caveats.server import ServerKind
 from kvfill.measure.caveats.timing import TimingKind
 from kvfill.measure.config import NOISY_PERCENT
 from kvfill.measure.results.models import BenchProvenance, MaxBatch, Point
 from kvfill.measure.results.provenance import forcing_caveats
-from kvfill.measure.sweep.point import trial_of
+from kvfill.measure.stats.target import mean_differs, mean_ms
 from kvfill.text import counted
 
 # A run with fewer timed steps has had no warm-up to speak of.
@@ -18,6 +19,8 @@ MIN_STEPS = 3
 FORCED_TOLERANCE = 0.1
 # A percentile needs this many steps on its far side.
 STEPS_BEYOND = 2
+# A front end that keeps up delivers steps no further apart than this many times the engine's.
+LAG = 1.1
 ON_PASSAGES = ("stitched", "exact+stitched")
 
 
@@ -33,7 +36,10 @@ def of_single_points(found: Sequence[tuple[Point, Caveat]]) -> Iterator[Caveat]:
         yield Caveat(kind=kind, message=f"At {_named([point])}, {caveat.message}.{also}")
 
 
-def of_points(points: Sequence[Point], provenance: BenchProvenance) -> Iterator[Caveat]:
+def of_points(
+    points: Sequence[Point], provenance: BenchProvenance, slow_client: Sequence[Point]
+) -> Iterator[Caveat]:
+    """At the points of `slow_client`, a lag is not the front end's."""
     shortened = {point.requested_context: point.mix or point.context for point in points}
     for asked, context in shortened.items():
         if asked:
@@ -59,23 +65,44 @@ def of_points(points: Sequence[Point], provenance: BenchProvenance) -> Iterator[
         limit = provenance.precision or NOISY_PERCENT
         remedy = "raise --output-len" if provenance.precision else "--precision repeats until it is"
         yield TimingKind.NOISY(points=_named(noisy), limit=limit, remedy=remedy)
+    if uneven := [point for point in points if mean_differs(point)]:
+        worst = max(uneven, key=lambda point: abs(math.log(mean_ms(point) / point.tpot_ms)))
+        yield TimingKind.UNEVEN_STEPS(
+            points=_named(uneven), batch=worst.batch, mean=mean_ms(worst), tpot=worst.tpot_ms
+        )
+    yield from _of_front_end([point for point in points if point not in slow_client])
     yield from _of_acceptance(points, provenance.forced_acceptance_length)
     yield from forcing_caveats(provenance)
 
 
-def of_search(found: MaxBatch, points: Sequence[Point], target: float) -> Iterator[Caveat]:
-    def is_doubtful(point: Point) -> bool:
-        if point.batch > found.batch:
-            return trial_of(point).low_ms <= target and not point.preemptions
-        return trial_of(point).high_ms > target
-
-    ours = [point for point in points if (point.context, point.mix) == (found.context, found.mix)]
-    if doubtful := [point for point in ours if is_doubtful(point)]:
+def of_search(
+    found: MaxBatch, misses: Sequence[int], untimed: str | None, provenance: BenchProvenance
+) -> Iterator[Caveat]:
+    """`untimed` is why the next larger batch could not be timed, if that ended the search."""
+    context = found.mix or found.context
+    if untimed:
+        yield TimingKind.LIMIT_NOT_SHOWN(context=context, batch=found.batch, why=untimed)
+    elif found.batch_low != found.batch_high:
+        remedy = "More --repeats" if provenance.percentile else "A small --precision"
         yield TimingKind.UNCERTAIN_ANSWER(
-            context=found.mix or found.context,
-            batches=" or ".join(str(point.batch) for point in doubtful),
-            target=target,
-            remedy="A longer --output-len" if doubtful[0].percentile_ms else "A small --precision",
+            context=context, low=found.batch_low, high=found.batch_high, remedy=remedy
+        )
+    if smaller := [batch for batch in misses if batch < found.batch]:
+        yield TimingKind.SMALLER_BATCH_MISSES(context=context, batch=found.batch, miss=smaller[-1])
+
+
+def _of_front_end(points: Sequence[Point]) -> Iterator[Caveat]:
+    lagging = [
+        (point, seen)
+        for point in points
+        if point.engine_step_ms
+        and (seen := mean_ms(point) * (point.acceptance_length or 1)) > LAG * point.engine_step_ms
+    ]
+    if lagging:
+        point, seen = lagging[-1]
+        where = _named([point for point, _ in lagging])
+        yield ServerKind.SLOW_FRONT_END(
+            points=where, batch=point.batch, seen=seen, engine=point.engine_step_ms
         )
 
 

@@ -1,20 +1,35 @@
-"""What changed from one sweep to another. It needs neither vLLM nor torch."""
+"""What changed from one sweep to another, and whether that fails a limit. It needs no vLLM."""
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 from kvfill.errors import KVFillError
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.caveats.diff import DiffKind
 from kvfill.measure.results.load import load_sweep
-from kvfill.measure.results.models import BenchResult, Change, DiffResult, Point, PointChange
+from kvfill.measure.results.models import (
+    BatchChange,
+    BenchResult,
+    Change,
+    DiffResult,
+    MaxBatch,
+    Point,
+    PointChange,
+    Skipped,
+)
 from kvfill.measure.results.provenance import differing
-from kvfill.measure.stats.intervals import Sample, unpaired_changes
+from kvfill.measure.results.sides import caveats_of_both
+from kvfill.measure.stats.intervals import RISK, Sample, unpaired_changes
+from kvfill.measure.stats.search import FAILED, open_range
+from kvfill.measure.stats.target import Target, mean_ms, trial_of
 from kvfill.text import counted
 
 # A point's context as it was asked for, its mix and its batch.
 Key: TypeAlias = tuple[int, str | None, int]
+SampleOf: TypeAlias = Callable[[Point, BenchResult], Sample | None]
 
 
 def diff(
@@ -22,34 +37,40 @@ def diff(
     after: str | Path | BenchResult,
     fail_over: float | None = None,
 ) -> DiffResult:
-    """It has `failed` if a point's TPOT rose measurably, and by more than `fail_over` percent."""
+    """With `fail_over`, it has `failed` if `after` measurably loses by more than that percentage.
+
+    It can lose in a point's TPOT, mean or percentile, in its largest batch, or by a point that it
+    can no longer run.
+    """
     if fail_over is not None and not 0 <= fail_over < math.inf:
         raise KVFillError(f"the limit must be a percentage of 0 or more, not {fail_over}")
     a, b = load_sweep(before), load_sweep(after)
-    of_a, of_b = _by_key(a, "A"), _by_key(b, "B")
-    if not (keys := [key for key in of_a if key in of_b]):
+    if fail_over is not None and b.complete is False:
+        raise KVFillError("B is not complete, so it cannot pass: measure it again")
+    limit = math.inf if fail_over is None else fail_over / 100
+    of_a, of_b, lost = _by_key(a, "A"), _by_key(b, "B"), list(_lost(a, b))
+    pairs = [(of_a[key], of_b[key]) for key in of_a if key in of_b]
+    if not (pairs or lost):
         raise KVFillError(
             f"the results have no point in common: A has {_listed(list(of_a))}, "
             f"and B has {_listed(list(of_b))}"
         )
-    samples = {
-        key: (first, second)
-        for key in keys
-        if (first := _sample(of_a[key], a)) and (second := _sample(of_b[key], b))
-    }
-    if fail_over is not None and not samples:
+    points, batches = _point_changes(pairs, a, b, limit), list(_batch_changes(a, b, limit))
+    is_over = bool(lost) or any(each.over_limit for each in [*points, *batches])
+    if fail_over is not None and not (is_over or any(point.change for point in points)):
         raise KVFillError(
             "one repeat cannot tell a slowdown from noise: measure both with --repeats 3 or more"
         )
-    changes = dict(zip(samples, unpaired_changes(list(samples.values())), strict=True))
-    points = [_point_change(of_a[key], of_b[key], changes.get(key), fail_over) for key in keys]
-    return DiffResult(
+    result = DiffResult(
         points=points,
+        max_batch=batches,
+        lost=lost,
         provenance=differing([a.provenance, b.provenance]),
         fail_over=fail_over,
-        failed=any(point.over_limit for point in points),
-        warnings=[*_doubts(points, fail_over), *_gaps(a, b, of_a, of_b), *_inherited(a, b)],
+        failed=fail_over is not None and is_over,
     )
+    unmatched = _unmatched(of_a, of_b, lost)
+    return result.with_caveats([*_doubts(result, a, b), *unmatched, *caveats_of_both(a, b)])
 
 
 def _by_key(result: BenchResult, side: str) -> dict[Key, Point]:
@@ -61,75 +82,146 @@ def _by_key(result: BenchResult, side: str) -> dict[Key, Point]:
     return points
 
 
-def _sample(point: Point, result: BenchResult) -> Sample | None:
-    if len(logs := [math.log(ms) for ms in point.repeat_tpot_ms]) > 1:
-        return Sample(point.tpot_ms, statistics.fmean(logs), statistics.variance(logs), len(logs))
-    if point.spread is None or (size := result.provenance.repeats) < 2:
+def _lost(a: BenchResult, b: BenchResult) -> Iterator[Skipped]:
+    """What A ran to its end, and B tried to and could not."""
+    ran = {
+        (point.mix or context, point.batch)
+        for point in a.points
+        for context in (point.context, point.requested_context)
+        if not point.preemptions
+    }
+    preempted = [
+        Skipped(context=p.context, mix=p.mix, batch=p.batch, reason="a request was preempted")
+        for p in b.points
+        if p.preemptions
+    ]
+    return (each for each in b.skipped + preempted if (each.mix or each.context, each.batch) in ran)
+
+
+def _point_changes(
+    pairs: Sequence[tuple[Point, Point]], a: BenchResult, b: BenchResult, limit: float
+) -> list[PointChange]:
+    def changes(sample_of: SampleOf, risk: float) -> list[Change | None]:
+        samples = {
+            index: (first, second)
+            for index, (before, after) in enumerate(pairs)
+            if (first := sample_of(before, a)) and (second := sample_of(after, b))
+        }
+        found = dict(zip(samples, unpaired_changes(list(samples.values()), risk), strict=True))
+        return [found.get(index) for index in range(len(pairs))]
+
+    # Only a loss fails, which is half of each risk. So the three together stay within one risk.
+    tpots, means = changes(_tpot_sample, RISK), changes(_mean_sample, RISK / 2)
+    tails = changes(_percentile_sample, RISK / 2)
+    if a.provenance.percentile != b.provenance.percentile:
+        tails = [None] * len(pairs)
+    return [
+        PointChange(
+            context=before.context,
+            mix=before.mix,
+            batch=before.batch,
+            before_ms=before.tpot_ms,
+            after_ms=after.tpot_ms,
+            change=tpot,
+            mean_change=mean,
+            percentile_change=tail,
+            over_limit=any(c and c.measurable and c.estimate > limit for c in (tpot, mean, tail)),
+        )
+        for (before, after), tpot, mean, tail in zip(pairs, tpots, means, tails, strict=True)
+    ]
+
+
+def _sample(estimate: float, repeats: Sequence[float]) -> Sample | None:
+    if len(logs := [math.log(ms) for ms in repeats]) < 2:
         return None
+    mean = statistics.fmean(logs)
+    return Sample(estimate, mean, sum((x - mean) ** 2 for x in logs) / (len(logs) - 1), len(logs))
+
+
+def _tpot_sample(point: Point, result: BenchResult) -> Sample | None:
+    if point.repeat_tpot_ms or point.spread is None or (size := result.provenance.repeats) < 2:
+        return _sample(point.tpot_ms, point.repeat_tpot_ms)
     # Format 1 has only the range of the repeats. This is the most variance that it allows.
     variance = (point.spread / 2) ** 2 * size / (size - 1)
     return Sample(point.tpot_ms, math.log(point.tpot_ms), variance, size)
 
 
-def _point_change(a: Point, b: Point, change: Change | None, limit: float | None) -> PointChange:
-    return PointChange(
-        context=a.context,
-        mix=a.mix,
-        batch=a.batch,
-        before_ms=a.tpot_ms,
-        after_ms=b.tpot_ms,
-        change=change,
-        over_limit=bool(
-            change and limit is not None and change.measurable and change.estimate > limit / 100
-        ),
-    )
+def _mean_sample(point: Point, result: BenchResult) -> Sample | None:
+    """An earlier release's file has only the TPOT of each repeat, whose noise stands in."""
+    mean = mean_ms(point)
+    noise = _sample(mean, point.repeat_tpot_ms_mean) or _tpot_sample(point, result)
+    return noise._replace(estimate=mean, mean=math.log(mean)) if noise else None
 
 
-def _doubts(points: list[PointChange], limit: float | None) -> Iterator[str]:
+def _percentile_sample(point: Point, result: BenchResult) -> Sample | None:
+    if not (ms := point.percentile_ms) or not (noise := _tpot_sample(point, result)):
+        return None
+    if point.repeat_percentile_ms:
+        return _sample(ms, point.repeat_percentile_ms)
+    # An earlier release's interval covers only the chance within the steps, so the two add up.
+    error = math.log((point.percentile_ms_high or ms) / (point.percentile_ms_low or ms)) / 4
+    return Sample(ms, math.log(ms), noise.variance + noise.size * error**2, noise.size)
+
+
+def _batch_changes(a: BenchResult, b: BenchResult, limit: float) -> Iterator[BatchChange]:
+    if Target.of(a.provenance) != Target.of(b.provenance):
+        return
+    of_b = {found.mix or found.context: found for found in b.max_batch}
+    for before in a.max_batch:
+        if after := of_b.get(before.mix or before.context):
+            (a_low, a_high), (b_low, b_high) = _range(before, a), _range(after, b)
+            measurable = b_high < a_low or a_high < b_low
+            yield BatchChange(
+                context=before.context,
+                mix=before.mix,
+                before=before.batch,
+                after=after.batch,
+                measurable=measurable,
+                over_limit=b_high < a_low and 1 - after.batch / before.batch > limit,
+            )
+
+
+def _range(found: MaxBatch, result: BenchResult) -> tuple[int, int]:
+    if found.batch_low is not None and found.batch_high is not None:
+        return found.batch_low, found.batch_high
+    # An earlier release's file has no range, but it has the points that the search measured.
+    target, percentile = result.provenance.max_tpot_ms, result.provenance.percentile
+    series = found.context, found.mix
+    points = [point for point in result.points if (point.context, point.mix) == series]
+    trials = {point.batch: trial_of(point, percentile, percentile) for point in points}
+    if not target or trials.get(found.batch, FAILED).ms > target:
+        return found.batch, found.batch
+    low, high = open_range(trials, target, max(trials))
+    return min(low, found.batch), high
+
+
+def _doubts(result: DiffResult, a: BenchResult, b: BenchResult) -> Iterator[Caveat]:
+    def changes(point: PointChange) -> list[Change]:
+        return list(filter(None, (point.change, point.mean_change, point.percentile_change)))
+
+    points, limit = result.points, result.fail_over
     if lone := [_key_of(point) for point in points if not point.change]:
-        yield f"One repeat gives no interval, so these are not judged: {_listed(lone)}."
-    if any(point.change and point.change.measurable for point in points):
-        yield (
-            "The intervals cover the noise within each run, and not what differs from one run to "
-            "the next. To see that, diff two runs of one configuration."
-        )
+        yield DiffKind.NOT_JUDGED(points=_listed(lone))
+    has_one_start = min(a.provenance.starts or 1, b.provenance.starts or 1) == 1
+    if has_one_start and any(each.measurable for point in points for each in changes(point)):
+        yield DiffKind.ONE_START()
     if limit is not None:
         passed = [point for point in points if not point.over_limit]
-        if unsure := [_key_of(p) for p in passed if p.change and p.change.high > limit / 100]:
-            yield (
-                f"The noise could hide a slowdown of over {limit:g}% at {_listed(unsure)}. "
-                "Measure with more --repeats."
-            )
+        if unsure := [_key_of(p) for p in passed if any(c.high > limit / 100 for c in changes(p))]:
+            yield DiffKind.HIDDEN_SLOWDOWN(limit=limit, points=_listed(unsure))
+    targets = [Target.of(side.provenance) for side in (a, b)]
+    if targets[0] != targets[1]:
+        yield DiffKind.OTHER_TARGET(a=targets[0] or "no target", b=targets[1] or "no target")
 
 
-def _gaps(
-    a: BenchResult, b: BenchResult, of_a: dict[Key, Point], of_b: dict[Key, Point]
-) -> Iterator[str]:
-    for side, ours, other, theirs in (("A", of_a, b, of_b), ("B", of_b, a, of_a)):
-        if only := [key for key in ours if key not in theirs]:
-            yield f"Only {side} has {counted(len(only), 'point')}: {_listed(only)}."
-        for skipped in other.skipped:
-            if (key := (skipped.context, skipped.mix, skipped.batch)) in ours:
-                yield f"Only {side} could run {_listed([key])}: {skipped.reason}."
-    found = {(each.context, each.mix): each for each in b.max_batch}
-    for first in a.max_batch:
-        if (second := found.get((first.context, first.mix))) and second.batch != first.batch:
-            yield (
-                f"The largest batch under the target at context {first.mix or first.context} "
-                f"went from {first.batch} to {second.batch}."
-            )
-
-
-def _inherited(a: BenchResult, b: BenchResult) -> Iterator[str]:
-    if (a.format_version == 1) != (b.format_version == 1):
-        yield "One result is of format 1, whose steps include output processing, so it is slower."
-    for side, result in (("A", a), ("B", b)):
-        if result.complete is False:
-            yield f"{side} is not complete."
-    in_a, in_b = set(a.warnings), set(b.warnings)
-    for warning in dict.fromkeys([*a.warnings, *b.warnings]):
-        side = "B" if warning not in in_a else "A" if warning not in in_b else "Both"
-        yield f"{side}: {warning}"
+def _unmatched(
+    of_a: dict[Key, Point], of_b: dict[Key, Point], lost: Sequence[Skipped]
+) -> Iterator[Caveat]:
+    said = {(each.context, each.mix, each.batch) for each in lost}
+    for side, ours, theirs in (("A", of_a, of_b), ("B", of_b, of_a)):
+        if only := [key for key in ours if key not in theirs and key not in said]:
+            count = counted(len(only), "point")
+            yield DiffKind.UNMATCHED_POINTS(side=side, count=count, points=_listed(only))
 
 
 def _key_of(point: PointChange) -> Key:
@@ -141,4 +233,5 @@ def _listed(keys: Sequence[Key], most: int = 4) -> str:
         f"batch {batch} at context {f'{mix} (mean {context})' if mix else context}"
         for context, mix, batch in keys[:most]
     ]
-    return ", ".join(names) + f" and {len(keys) - most} more" * (len(keys) > most) or "none"
+    more = f" and {len(keys) - most} more" if len(keys) > most else ""
+    return ", ".join(names) + more or "none"

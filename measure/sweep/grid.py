@@ -1,30 +1,43 @@
 """Measures points, and searches for the largest batch under a target."""
 
+import itertools
 import math
 from typing import NamedTuple
 
-from kvfill.measure.backend import Backend, BatchRefused, NeverTogether
+from kvfill.measure.backend import Backend, BatchRefused, BatchShape, NeverTogether
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.caveats.server import ServerKind
 from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import (
+    BY_THE_TARGET,
     BenchProvenance,
     BenchResult,
     MaxBatch,
     Point,
     Skipped,
 )
-from kvfill.measure.stats.search import FAILED, Trial, bracket, largest_passing, next_batch
-from kvfill.measure.stats.timer import time_run
+from kvfill.measure.stats.search import (
+    FAILED,
+    Trial,
+    bracket,
+    largest_passing,
+    next_batch,
+    open_range,
+)
+from kvfill.measure.stats.target import trial_of
+from kvfill.measure.stats.timer import Timing, time_run
 from kvfill.measure.sweep import checks
-from kvfill.measure.sweep.point import Repeats, trial_of
+from kvfill.measure.sweep.checks import steps_for
+from kvfill.measure.sweep.point import Repeats
+from kvfill.measure.sweep.settling import Settling, settled_output_len
 from kvfill.measure.workload.lengths import Mix
-from kvfill.measure.workload.requests import Workload
+from kvfill.measure.workload.requests import Workload, longest_context
 
 # No engine takes more requests than this.
 MAX_BATCH = 1 << 30
 # An answer under this share of the target needs no confirming.
 BEYOND_LUCK = 0.5
-NEVER_TOGETHER = "the whole batch never decoded together ({})"
 
 
 class Ceiling(NamedTuple):
@@ -55,7 +68,9 @@ class Sweep:
         self._repeats: dict[tuple[Mix, int], Repeats] = {}
         self._points: dict[tuple[Mix, int], Point] = {}
         self._skipped: dict[tuple[Mix, int], Skipped] = {}
+        self._untimed: dict[tuple[Mix, int], str] = {}  # why, of the skipped ones that would fit
         self._max_batch: list[MaxBatch] = []
+        self._search_caveats: list[Caveat] = []
         self._done = 0
         self._total = len(self._mixes) * (len(self._batches) + bool(config.max_tpot_ms))
 
@@ -101,30 +116,43 @@ class Sweep:
         ceiling = self._ceiling(mix)
         if batch > ceiling.largest_batch:
             return f"it exceeds {ceiling.limit}"
-        output_len = self._workload.shape_of(mix, batch).output_len
+        shape = self._workload.shape_of(mix, batch)
+        output_len, settling = shape.output_len, Settling(self._backend.info.is_on_gpu)
         least = len(repeats) + self._config.repeats
-        while len(repeats) < least or self._needs_more(repeats):
-            self._announce(f"{_name(mix)}, batch {batch}, run {len(repeats) + 1}")
+        for number in itertools.count(len(repeats)):
+            if len(repeats) >= least and not self._needs_more(repeats, settling):
+                break
+            self._announce(f"{_name(mix)}, batch {batch}, run {number + 1}")
             try:
-                run = self._backend.run(
-                    self._workload.prompts(mix, batch, len(repeats)), output_len
-                )
+                run = self._backend.run(self._workload.prompts(mix, batch, number), output_len)
+                if (timing := time_run(run)) is None:
+                    why = "a request was preempted" if run.preemptions else "raise --output-len"
+                    raise NeverTogether(why)
             except BatchRefused as refusal:
                 self._ceilings[mix] = Ceiling(refusal.largest_batch, refusal.limit)
                 return f"it exceeds {refusal.limit}"
             except NeverTogether as error:
-                return NEVER_TOGETHER.format(error)
-            if (timing := time_run(run)) is None:
-                why = "a request was preempted" if run.preemptions else "raise --output-len"
-                return NEVER_TOGETHER.format(why)
-            repeats.add(run, timing)
+                self._untimed[mix, batch] = str(error)
+                return f"the whole batch never decoded together ({error})"
+            if settling.counts(run, timing):
+                repeats.add(run, timing)
+            elif output_len == shape.output_len:
+                output_len = self._longer_output(shape, timing)
         return None
 
-    def _needs_more(self, repeats: Repeats) -> bool:
+    def _longer_output(self, shape: BatchShape, timing: Timing) -> int:
+        lengths, info = shape.prompt_lengths, self._backend.info
+        wanted = settled_output_len(timing, shape.output_len, min(lengths), self._config.repeats)
+        fits = max(lengths) <= longest_context(info, wanted)
+        if fits and not self._backend.exceeded_limit(shape._replace(output_len=wanted)):
+            return wanted
+        return shape.output_len
+
+    def _needs_more(self, repeats: Repeats, settling: Settling) -> bool:
         precision, percentile = self._config.precision, self._config.percentile
         if len(repeats) >= MAX_PRECISE_REPEATS:
             return False
-        if percentile and repeats.timed_steps < checks.steps_for(percentile):
+        if settling.wants_more or (percentile and repeats.timed_steps < steps_for(percentile)):
             return True
         if precision is None:
             return False
@@ -154,22 +182,34 @@ class Sweep:
                 self._measure(mix, batches[good], again=True)
             else:
                 break
-        return MaxBatch(
+        low, high = (
+            min(size * ranks, ceiling.largest_batch)
+            for size in open_range(trials, max_tpot_ms, most)
+        )
+        untimed = self._untimed.get((mix, batches.get(bad, 0)))
+        found = MaxBatch(
             context=mix.context,
             mix=mix.label,
             batch=batches.get(good, 0),
+            batch_low=low,
+            batch_high=None if untimed else high,
             tpot_ms=self._points[mix, batches[good]].tpot_ms if good else None,
             limited_by=self._failure(mix, batches[bad]) if bad in batches else ceiling.limit,
         )
+        misses = [batches[size] for size in sorted(trials) if trials[size].low_ms > max_tpot_ms]
+        self._search_caveats += checks.of_search(found, misses, untimed, self._provenance)
+        return found
 
     def _trial(self, mix: Mix, batch: int) -> Trial:
-        point = self._points.get((mix, batch))
-        return FAILED if point is None or point.preemptions else trial_of(point)
+        point, percentile = self._points.get((mix, batch)), self._config.percentile
+        return trial_of(point, percentile, percentile) if point else FAILED
 
     def _failure(self, mix: Mix, batch: int) -> str:
+        if (mix, batch) in self._untimed:
+            return "what could be timed"
         if skipped := self._skipped.get((mix, batch)):
             return skipped.reason
-        return "the KV cache" if self._points[mix, batch].preemptions else "--max-tpot-ms"
+        return "the KV cache" if self._points[mix, batch].preemptions else BY_THE_TARGET
 
     def _ceiling(self, mix: Mix) -> Ceiling:
         if mix not in self._ceilings:
@@ -202,14 +242,16 @@ class Sweep:
             for mix, batch in keys
             for caveat in (*mix.caveats_at(batch), *self._repeats[mix, batch].caveats.values())
         ]
+        slow_client = [
+            p for p, each in of_single_points if each.kind == ServerKind.SLOW_CLIENT.kind
+        ]
         caveats = [
             *self._backend.caveats(),
             *(caveat for mix in self._mixes for caveat in mix.caveats),
             *checks.of_single_points(of_single_points),
-            *checks.of_points(result.points, self._provenance),
+            *checks.of_points(result.points, self._provenance, slow_client),
+            *self._search_caveats,
         ]
-        for found in self._max_batch:
-            caveats += checks.of_search(found, result.points, self._config.max_tpot_ms or 0)
         return result.with_caveats(caveats)
 
     def _announce(self, message: str, result: BenchResult | None = None) -> None:

@@ -14,14 +14,14 @@ def test_text_stays_text(capsys):
 def printed_at(width, monkeypatch, capsys):
     monkeypatch.setattr(console, "UNLIMITED_WIDTH", width)
     headings = report_of(sweep(ScriptedBackend())).table.headings
-    row = ["131040*", "256*", "109", "1.5%", "110", "12345", "9.21", *["109"] * 3, "1190", "5.19"]
-    print_table(Table(headings, [[*row, "synthetic"]], 0))
+    row = ["131040*", "256*", "109*", "12345", "9.21", "synthetic"]
+    print_table(Table(headings, [row], 0))
     *above, shown = capsys.readouterr().out.splitlines()
-    assert shown.split() == [*row, "synthetic"]
+    assert shown.split() == " ".join(row).split()
     assert sorted(" ".join(above).split()) == sorted(" ".join(headings).split())
     return shown
 
 
 def test_a_table_fits_80_columns_and_no_width_cuts_a_number(monkeypatch, capsys):
     assert len(printed_at(80, monkeypatch, capsys)) <= 80
-    assert len(printed_at(40, monkeypatch, capsys)) > 40
+    assert len(printed_at(30, monkeypatch, capsys)) > 30

@@ -1,6 +1,7 @@
 """`kvfill bench --data-parallel-size`, which starts a server of its own."""
 
 import json
+import os
 import signal
 import tempfile
 from functools import partial
@@ -18,6 +19,14 @@ FLAGS = flags_for("llama", "-dp", "2", "--api-server-count", "1", "--max-num-seq
 TIMING = ["--output-len", "8", "--repeats", "1"]
 
 
+@pytest.fixture
+def tmp_path(tmp_path):
+    """Its `tmp` is a folder whose path is short enough for a socket."""
+    with tempfile.TemporaryDirectory() as short:
+        (tmp_path / "tmp").symlink_to(short)
+        yield tmp_path
+
+
 def watch(folder, stop_at=None):
     """Notes the command's processes at each progress, and may terminate it at one."""
     from kvfill.cli.console import Screen
@@ -32,14 +41,15 @@ def watch(folder, stop_at=None):
         show(self, progress)
 
     Screen.show = noting
-    tempfile.tempdir = str(folder)
+    tempfile.tempdir = os.environ["TMPDIR"] = str((folder / "tmp").resolve())
 
 
 def assert_nothing_is_left(folder):
     pids = set(map(int, (folder / "pids").read_text().split()))
     assert len(pids) >= 4
     assert not any(map(psutil.pid_exists, pids))
-    assert list(folder.glob("kvfill-*")) == []
+    left = (folder / "tmp").resolve().rglob("*")
+    assert [path for path in left if path.is_socket() or path.name.startswith("kvfill-")] == []
 
 
 @pytest.mark.both_engines

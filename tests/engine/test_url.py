@@ -15,6 +15,7 @@ from kvfill.measure.engines.server.client import Client
 from kvfill.measure.jobs.bench import run_bench
 from kvfill.measure.progress import Announcer, ignore
 from kvfill.measure.stats.timer import time_run
+from kvfill.measure.sweep import settling
 from tests.support.engines import NGRAM
 from tests.support.servers import serving
 
@@ -22,6 +23,13 @@ pytestmark = pytest.mark.engine
 
 # Each rank has 47 blocks of 32 tokens to give out.
 SMALL = ["--num-gpu-blocks-override", "48", "--max-model-len", "1024", "--max-num-seqs", "6"]
+
+
+@pytest.fixture(autouse=True)
+def no_settling(monkeypatch):
+    """A server does not say that it is on a CPU, which needs none."""
+    monkeypatch.setattr(settling, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(settling, "TIMED_SECONDS", 0)
 
 
 def bench(server, on_progress=ignore, **settings):
@@ -56,7 +64,7 @@ class TestDataParallel:
                 0,
             )
             assert point.tokens_per_s_per_device == point.tokens_per_s / 2
-            assert point.fill_ms > 0
+            assert (point.fill_ms > 0, point.engine_step_ms > 0) == (True, True)
         assert [point.batch for point in result.points] == [3, 4]
         assert result.points[1].cache_usage in (pytest.approx(n / 47) for n in (8, 8.5, 9, 9.5, 10))
         assert warnings_with("between the ranks", result) == [
@@ -133,6 +141,7 @@ class TestNoConnector:
             server,
             lambda progress: seen.append(progress.total and server.metrics()),
             **{"strategy": "prefill", "contexts": [500], "batches": [3], "output_len": 200},
+            temperature=0,
         )
         (point,) = result.points
         assert (point.fidelity, point.prefilled_tokens) == (None, 3 * 499)

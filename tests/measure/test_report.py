@@ -13,9 +13,11 @@ import pytest
 
 from kvfill.cli.main import main
 from kvfill.measure import load
-from kvfill.measure.reports import report_of, summary
+from kvfill.measure.reports import report_of
+from kvfill.measure.reports.columns import steps_table
 from kvfill.measure.reports.comparison_plots import comparison_plots
 from kvfill.measure.reports.sweep_plots import sweep_plots
+from kvfill.measure.stats.target import Target
 from tests.support.scripted import RELEASED, ScriptedBackend, sweep
 
 HOSTILE = "_<script>$\\x$ 中\x1b"
@@ -51,19 +53,22 @@ def opening_of(page):
 
 def test_a_page_opens_with_the_answer(report, tmp_path):
     report({"a": deployment(2, 5)}, "--html", path := tmp_path / "r.html")
-    assert "10 users, at 15.0 ms and 333 tokens/s for each of 2" in opening_of(path.read_text())
+    assert (
+        "holds 10 users under 15.5 ms a token. Each gets a token every 15.0 ms on average, which "
+        "makes 667 tokens/s in all, or 333 for each of 2" in opening_of(path.read_text())
+    )
     report({"a": deployment(2, 5, max_tpot_ms=None)}, "--html", path)
-    assert "222 tokens/s for each device: 4 users" in opening_of(path.read_text())
+    assert "222 tokens/s for each device, with 4 users" in opening_of(path.read_text())
 
 
 def test_several_are_ranked_for_each_device_and_their_names_stay_text(report, tmp_path):
     results = {"wide": deployment(4, 2), HOSTILE: deployment(1, 10), "twin": deployment(1, 10)}
     report(results, "--html", tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
-    assert f"333 tokens/s for each device: {HOSTILE}, with 5 users" in opening_of(page)
-    assert opening_of(page).endswith("Within noise of it: twin.")
+    assert f"{HOSTILE} makes 333 tokens/s for each device, with 5 users" in opening_of(page)
+    assert f"{HOSTILE} and twin tie, within the noise." in opening_of(page)
     assert "<script>" not in page
-    assert re.search(r"What differs.*>devices</td>.*?>4</td>.*?>1</td>", page, re.S)
+    assert re.search(r"What differs.*>devices</th>.*?>4</td>.*?>1</td>", page, re.S)
     assert len(images_of(page)) == 6
     for image in images_of(page):
         assert "_<script>$\\x$ 中\\x1b" in ElementTree.fromstring(image).itertext()
@@ -72,7 +77,7 @@ def test_several_are_ranked_for_each_device_and_their_names_stay_text(report, tm
 def test_the_plots_hold_the_points_their_intervals_and_the_target():
     noisy = deployment(2, 5, percentile=99)
     noisy.points[0] = noisy.points[0].model_copy(update={"tpot_ms_low": 5.5, "tpot_ms_high": 7})
-    by_batch, throughput, by_context = sweep_plots({"a": noisy}).drawn.values()
+    by_batch, throughput, by_context = sweep_plots({"a": noisy}, Target(15.5)).drawn.values()
     assert by_batch.collections[0].get_segments()[0].tolist() == [[1, 5.5], [1, 7]]
     assert list(by_batch.lines[-1].get_ydata()) == [15.5, 15.5]
     assert throughput.lines[0].get_xydata()[1] == pytest.approx([1000 / 9, 4000 / 9 / 2])
@@ -83,8 +88,8 @@ def test_every_column_has_a_meaning():
     result = sweep(ScriptedBackend(drafts=3, accepts=1), max_tpot_ms=9, percentile=99.9)
     every = {"device_step_ms": 1, "cache_usage": 0.5, "tokens_per_s_per_device": 1}
     result.points[0] = result.points[0].model_copy(update=every)
-    for table in (report_of(result).table, report_of(deployment(1, 5)).table):
-        assert list(summary.meanings([table])) == list(table.headings)
+    for table in (report_of(result).table, steps_table(result), report_of(deployment(2, 5)).table):
+        assert all(table.meanings[heading].endswith(".") for heading in table.headings)
 
 
 def test_old_empty_and_other_results_are_drawn_too(report, tmp_path):
@@ -149,7 +154,7 @@ def test_dynamos_planner_gets_each_point_back(report, tmp_path):
         "z_thpt_per_gpu": pytest.approx([1000 / 24, 1000 / 9] * 2),
     }
     flags = ["--export", "dynamo", "--out", tmp_path / "d.json"]
-    assert "two or more contexts" in report({"a": deployment(1, 5, contexts=[64])}, *flags)
+    assert "5 or more points" in report({"a": deployment(1, 5, contexts=[64])}, *flags)
     assert "differ in devices" in report({"a": result, "b": deployment(1, 5)}, *flags, code=1)
     assert "lacks one" in report({"old": load(RELEASED / "bench.json")}, *flags, code=1)
 

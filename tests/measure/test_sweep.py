@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfill.measure.reports import report_of
+from kvfill.measure.reports.columns import steps_table
 from kvfill.measure.stats.search import largest_passing
 from kvfill.measure.workload.requests import random_prompts
 from tests.support.scripted import ScriptedBackend, run_of, sweep
@@ -36,7 +37,7 @@ def test_a_noisy_point_keeps_its_repeats_and_is_marked():
     assert (point.tpot_ms_low, point.tpot_ms_high) == pytest.approx((1.912, 13.08), rel=1e-3)
     assert (point.noisy, point.spread) == (True, pytest.approx(0.8))
     assert result.warnings[0].startswith("Noisy at context 8, batch 1")
-    assert "161%*" in report_of(result).table.rows[0]
+    assert "5.00 (1.91 to 13.1)*" in report_of(result).table.rows[0]
 
 
 def test_one_repeat_claims_no_interval():
@@ -116,7 +117,8 @@ def test_acceptance_is_shown_and_trusted_only_on_real_text(fidelity):
     assert (point.acceptance_length, point.tpot_ms) == (2, pytest.approx(2.5))
     steps = 2 * point.timed_steps
     assert (point.accepted_tokens, point.drafted_tokens) == (steps, 3 * steps)
-    assert {"2.00", f"{steps}/{3 * steps}"} <= set(report_of(result).table.rows[0])
+    assert "2.00" in report_of(result).table.rows[0]
+    assert f"{steps}/{3 * steps}" in steps_table(result).rows[0]
     warned = [warning for warning in result.warnings if "not those of real traffic" in warning]
     assert len(warned) == (fidelity != "exact")
 

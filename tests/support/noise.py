@@ -1,11 +1,23 @@
 """Sweeps of simulated noise, for counting how often `diff` fails."""
 
+import random
 import statistics
 
 from kvfill.measure import diff, load
 from tests.support.scripted import RELEASED
 
 TEMPLATE = load(RELEASED / "bench.json")
+
+
+def figures(times):
+    """A mean and a percentile, each with some noise of its own beside that of its repeat."""
+    draw = random.Random(times[0])
+    noise = (max(times) - min(times)) / sum(times)
+    means, tails = ([ms * bell(draw, noise) * more for ms in times] for more in (1, 1.2))
+    return {
+        **{"tpot_ms_mean": statistics.fmean(means), "repeat_tpot_ms_mean": means},
+        **{"percentile_ms": max(tails), "repeat_percentile_ms": tails},
+    }
 
 
 def result_of(repeats_by_batch, **fields):
@@ -16,6 +28,7 @@ def result_of(repeats_by_batch, **fields):
                 "tpot_ms": statistics.median(times),
                 "repeat_tpot_ms": times,
                 "spread": None,
+                **figures(times),
             }
         )
         for batch, times in enumerate(repeats_by_batch, 1)

@@ -63,3 +63,12 @@ def sweep(backend, on_progress=ignore, provenance=None, **settings):
     described = described.model_copy(update=shared | (provenance or {}))
     workload = Workload(backend.info, config.output_len)
     return Sweep(backend, workload, config, described, on_progress).run()
+
+
+class StepByStep(ScriptedBackend):
+    """`step_ms(batch, step)` is asked for each step."""
+
+    def run(self, prompts, output_len):
+        batch = len(list(prompts))
+        times = np.cumsum([self.step_ms(batch, step) for step in range(output_len)])
+        return run_of([(request, time, 1) for time in times for request in range(batch)])

@@ -33,6 +33,8 @@ from kvfill.measure.progress import Announcer, OnProgress, Progress
 from kvfill.text import counted
 
 HOST = "127.0.0.1"
+# A socket's path has 107 bytes at most, of which our folder and vLLM's name for it take 53.
+LONGEST_BASE = 54
 # One front-end process streams about 10,000 tokens/s, which this many requests can reach on a GPU.
 REQUESTS_PER_FRONT_END, MOST_FRONT_ENDS_PER_RANK = 64, 4
 
@@ -90,7 +92,7 @@ def launched_server(
     # No other user's requests get in, and no other server that took the port is measured.
     key = secrets.token_hex(16)
     client = Client(f"http://{HOST}:{port}", key, settings.stall_timeout or PATIENT_STALL_SECONDS)
-    notes = Path(tempfile.mkdtemp(prefix="kvfill-"))
+    notes = _new_folder()
     environment = {"VLLM_HOST_IP": HOST} | environment
     environment |= {"VLLM_API_KEY": key, connector.FOLDER_VARIABLE: str(notes)}
     # vLLM does not always remove its sockets, so they go where the keeper will.
@@ -126,6 +128,12 @@ def kept(
     finally:
         process.communicate()
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _new_folder() -> Path:
+    base = os.environ.get("VLLM_RPC_BASE_PATH") or tempfile.gettempdir()
+    is_short = len(os.fsencode(base)) <= LONGEST_BASE
+    return Path(tempfile.mkdtemp(prefix="kvfill-", dir=base if is_short else "/tmp"))
 
 
 def _checked_config(flags: EngineFlags) -> VllmConfig:
