@@ -1,14 +1,17 @@
-"""Every difference between the supported vLLM versions, found by feature and not by number."""
+"""What the connector needs of vLLM's internals: its private names, and each difference between
+the supported versions, found by feature and not by number."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.model_executor.layers import rotary_embedding
 
 from kvfill.core.cache.resolver import Group, GroupKind
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
     from vllm.v1.request import Request
@@ -135,3 +138,15 @@ def refuses_external_kv(request: Request) -> bool:
     if hasattr(request, "skip_reading_external_kv"):
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
+
+
+def rotary_modules() -> list[torch.nn.Module]:
+    """All that vLLM has built in this process, a drafter's and a skipped vision tower's too."""
+    return list(rotary_embedding._ROPE_DICT.values())
+
+
+def kv_scales(attention: Any) -> list[float] | None:
+    """A layer's own scales for keys and for values, read with no wait for the device."""
+    if not hasattr(attention, "_k_scale_float"):
+        return None
+    return [attention._k_scale_float, attention._v_scale_float]

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import try_to_load_from_cache
-from vllm.model_executor.layers import rotary_embedding
 
 from kvfill.core.cache.numbers import dtype_name
 from kvfill.core.recording.checkpoint import Fingerprint, fingerprint, read_config, what_affects_kv
+from kvfill.core.vllm import compat
 from kvfill.core.vllm.realism import has_dummy_weights
 
 if TYPE_CHECKING:
@@ -85,5 +85,4 @@ def _loaded_config(model_config: ModelConfig) -> dict[str, Any]:
 
 def _uses_long_rope() -> bool:
     """LongRoPE picks its factors as it is built, before `max_model_len` is fitted to a cache."""
-    built = rotary_embedding._ROPE_DICT.values()
-    return any(getattr(rope, "use_long_rope", False) for rope in built)
+    return any(getattr(rope, "use_long_rope", False) for rope in compat.rotary_modules())

@@ -28,9 +28,8 @@ class _Layer:
         return tensor[: self.group.num_blocks * split].view(torch.uint8)
 
     def _page_format(self, codec: Codec, split: int, **fields: Any) -> PageFormat:
-        module = self.formats.module
-        if codec.dtype.itemsize == 1 and module is not None and hasattr(module, "_k_scale_float"):
-            fields["scales"] = [module._k_scale_float, module._v_scale_float]
+        if codec.dtype.itemsize == 1 and (scales := compat.kv_scales(self.formats.module)):
+            fields["scales"] = scales
         if self.group.is_positional:
             kernel_pages = split * fields.get("kernel_pages", 1)
             fields["kernel_block_size"] = self.group.block_size // kernel_pages

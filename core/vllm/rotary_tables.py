@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
-from vllm.model_executor.layers import rotary_embedding
 
 from kvfill.core.recording.rotary_fit import frequencies_of
+from kvfill.core.vllm import compat
 
 if TYPE_CHECKING:
     from vllm.v1.worker.worker_base import WorkerBase
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def rotary_spectra(worker: WorkerBase) -> list[list[float]]:
     """Read from the tables themselves, so that every way of scaling them is covered."""
     # vLLM's registry has a drafter's modules too, and the model those that it built by itself.
-    modules = dict.fromkeys([*rotary_embedding._ROPE_DICT.values(), *worker.get_model().modules()])
+    modules = dict.fromkeys([*compat.rotary_modules(), *worker.get_model().modules()])
     return [spectrum for module in modules for spectrum in _spectra(module) if spectrum]
 
 
