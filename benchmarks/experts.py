@@ -7,7 +7,7 @@ import argparse
 
 from benchmarks.measuring import print_headings, print_row
 from benchmarks.real_text import texts
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.log import WarningCollector
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.local.engine import running_engine
@@ -34,7 +34,7 @@ def main():
     real_text = [flags.tokenizer.encode(text)[: args.context] for text in texts(args.technical)]
     with running_engine(flags, "prefill", WarningCollector(), ignore) as engine:
         folder = cached_starter(engine, flags, RealOptions(), BATCH, ignore)
-        stitched = list(stitched_prompts(Recording(folder), [args.context] * BATCH, [0]))
+        stitched = list(stitched_prompts(RecordingReader(folder), [args.context] * BATCH, [0]))
         # A real prefill starts its requests in turns, so it needs longer for as many full steps.
         staggered = Workload(engine.info, OUTPUT_LEN, may_prefill=True).shape({args.context: BATCH})
         print_headings("KV", "experts a step", "hottest expert's load")

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.measuring import print_headings, print_row
 from benchmarks.real_text import texts
-from kvfill.core.recording.endings import EndingIndex
 from kvfill.core.recording.page_file import token_bytes
-from kvfill.core.recording.reader import Recording
-from kvfill.core.recording.stitching import Stitching
+from kvfill.core.recording.reader import RecordingReader
+from kvfill.core.recording.replay.endings import EndingIndex
+from kvfill.core.recording.replay.stitching import Stitching
 from kvfill.log import WarningCollector
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.local.engine import running_engine
@@ -22,7 +22,7 @@ from kvfill.measure.fills.choice import RealOptions, replay_of, stitching_of
 from kvfill.measure.fills.starter import cached_starter
 from kvfill.measure.progress import ignore
 from kvfill.measure.workload.passages import DEFAULT_BANK_MIB, stitched_prompts
-from kvfill.plugins import Recording as Passages
+from kvfill.plugins import RecordingReader as Passages
 
 FLAGS = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "2G"]
 
@@ -35,7 +35,7 @@ def score(model, passage, output):
 
 def last_passages(folder, prompts):
     """Each from its first token, and with the prompt's last one."""
-    recording, passages = Recording(folder), Passages(folder).prompts
+    recording, passages = RecordingReader(folder), Passages(folder).prompts
     tokens = [(recording.tokens(prompt), True) for prompt in recording.manifest.prompts]
     index = EndingIndex(Stitching(recording.manifest, DEFAULT_BANK_MIB), tokens)
     endings = (index.longest_ending(token_bytes(prompt)) for prompt in prompts)
@@ -54,7 +54,7 @@ def main():
     real_text = [flags.tokenizer.encode(text)[: args.context] for text in texts()[: args.count]]
     with running_engine(flags, "prefill", WarningCollector(), ignore) as engine:
         folder = cached_starter(engine, flags, RealOptions(), args.count, ignore)
-        stitched = list(stitched_prompts(Recording(folder), [args.context] * args.count, [0]))
+        stitched = list(stitched_prompts(RecordingReader(folder), [args.context] * args.count, [0]))
         endings = last_passages(folder, stitched)
         tiling = replay_of(folder) | {"max_computed_tokens": 0}
         runs = {

@@ -19,7 +19,7 @@ from benchmarks.measuring import (
 from benchmarks.workloads import SHAPES, Shape, Workload
 from kvfill.core.config import build_strategy
 from kvfill.core.recording.convert import Conversion
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.writer.writer import HOST, proven_kernel
 from kvfill.plugins import Request
 
@@ -81,7 +81,9 @@ def replay(case, folder):
 
 def convert(folder):
     def to_two_ranks_and_blocks_of_32():
-        return timed(lambda: Conversion(Recording(folder), 2, 32).write(folder.with_name("out")))
+        return timed(
+            lambda: Conversion(RecordingReader(folder), 2, 32).write(folder.with_name("out"))
+        )
 
     (_, seconds), memory = with_sampled_peak_mib(to_two_ranks_and_blocks_of_32)
     return seconds, memory

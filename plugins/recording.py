@@ -12,14 +12,14 @@ import torch
 
 from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.recording import reader
-from kvfill.core.recording.endings import EndingIndex
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.heads import WholeLayer, whole_layers
-from kvfill.core.recording.index import Prefix, PromptIndex
-from kvfill.core.recording.raw_pages import RawPages
-from kvfill.core.recording.stitching import Stitching
+from kvfill.core.recording.replay.endings import EndingIndex
+from kvfill.core.recording.replay.index import Prefix, PromptIndex
+from kvfill.core.recording.replay.raw_pages import RawPages
+from kvfill.core.recording.replay.stitching import Stitching
+from kvfill.core.recording.replay.watch import WatchedFile
 from kvfill.core.recording.suitability import check_suits
-from kvfill.core.recording.watch import WatchedFile
 from kvfill.log import logger
 from kvfill.plugins.inputs import Cache, Layer, Request, layer_of
 
@@ -31,7 +31,7 @@ class Recording:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._files = reader.Recording(Path(path).expanduser())
+        self._files = reader.RecordingReader(Path(path).expanduser())
         self._manifest = self._files.manifest
         self._watched: list[list[WatchedFile]] = []
         self.prompts: Sequence[list[int]] = _Prompts(self._files)
@@ -162,7 +162,7 @@ class Recording:
 class _Prompts(Sequence[list[int]]):
     """Read when they are asked for, since all of them may not fit in memory as lists."""
 
-    def __init__(self, files: reader.Recording) -> None:
+    def __init__(self, files: reader.RecordingReader) -> None:
         self._files = files
 
     def __len__(self) -> int:

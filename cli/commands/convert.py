@@ -27,10 +27,10 @@ def run(args: Namespace) -> None:
 
     from kvfill.cli.console import Screen, print_lines
     from kvfill.core.recording.convert import Conversion
-    from kvfill.core.recording.reader import Recording
+    from kvfill.core.recording.reader import RecordingReader
     from kvfill.measure.progress import Progress
 
-    recording = Recording(args.folder.expanduser())
+    recording = RecordingReader(args.folder.expanduser())
     conversion = Conversion(recording, args.tensor_parallel_size, args.kernel_block_size)
     with Screen() as screen:
         total = conversion.write(

@@ -15,10 +15,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from kvfill.core.recording.reader import Recording
+    from kvfill.core.recording.reader import RecordingReader
     from kvfill.core.recording.statistics import layer_statistics
 
-    recording = Recording(args.folder.expanduser())
+    recording = RecordingReader(args.folder.expanduser())
     manifest = recording.manifest
     layers = []
     for rank, recorded in enumerate(manifest.ranks):

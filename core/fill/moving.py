@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from kvfill.core.cache.page_format import PageFormat
+from kvfill.core.recording.replay.stitching import Ints
 from kvfill.core.recording.rotary import RotaryRule
-from kvfill.core.recording.stitching import Ints
 
 
 def moved_pages(

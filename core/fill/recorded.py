@@ -8,7 +8,7 @@ import torch
 from kvfill.core.cache.resolver import CacheLayer, ResolvedGroup
 from kvfill.core.fill.resident import DeviceRoom, RecordedFiles
 from kvfill.core.fill.stitch import Stitcher
-from kvfill.core.recording.raw_pages import RawPages
+from kvfill.core.recording.replay.raw_pages import RawPages
 from kvfill.core.writer import Targets, Transfer, Writer
 from kvfill.core.writer.writer import HOST
 from kvfill.log import logger

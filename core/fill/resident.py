@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvfill.core.recording.raw_pages import RawPages
+from kvfill.core.recording.replay.raw_pages import RawPages
 from kvfill.core.writer import Buffers, Targets, Transfer
 
 # Half of the least that vLLM keeps free beyond its steps' peak, where it takes a whole device.

@@ -9,7 +9,7 @@ from kvfill.core.cache.resolver import CacheLayer, ResolvedGroup
 from kvfill.core.fill.banks import Plane, encode_bank, problems_with
 from kvfill.core.fill.recorded import recorded_sources
 from kvfill.core.fill.resident import DeviceRoom
-from kvfill.core.recording.raw_pages import RawPages
+from kvfill.core.recording.replay.raw_pages import RawPages
 from kvfill.core.writer import Buffers, Targets, Transfer, Writer
 from kvfill.log import logger
 from kvfill.plugins import BankStrategy, Pages, RawStrategy, Strategy, checks

@@ -8,8 +8,8 @@ import torch
 from kvfill.core.cache.resolver import CacheLayer, Group
 from kvfill.core.fill.moving import moved_pages
 from kvfill.core.fill.resident import RecordedFiles
-from kvfill.core.recording.raw_pages import RawPages
-from kvfill.core.recording.stitching import Ints, Stitches, Stitching
+from kvfill.core.recording.replay.raw_pages import RawPages
+from kvfill.core.recording.replay.stitching import Ints, Stitches, Stitching
 from kvfill.core.writer import Buffers, Targets, Transfer, Writer
 from kvfill.plugins import Pages
 

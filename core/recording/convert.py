@@ -13,7 +13,7 @@ from kvfill.core.recording.folder import RecordingFolder
 from kvfill.core.recording.heads import WholeLayer, whole_layers
 from kvfill.core.recording.manifest import RankLayers, RecordedPrompt, StoredLayer
 from kvfill.core.recording.page_file import PageFileWriter, file_size
-from kvfill.core.recording.reader import MappedPages, Recording
+from kvfill.core.recording.reader import MappedPages, RecordingReader
 
 # Of one layer's pages, on all ranks, in memory at once.
 CHUNK_BYTES = 8 << 20
@@ -32,7 +32,10 @@ class Conversion:
     """Refuses what it cannot do exactly as it is built, before anything is written."""
 
     def __init__(
-        self, recording: Recording, tensor_parallel_size: int | None, kernel_block_size: int | None
+        self,
+        recording: RecordingReader,
+        tensor_parallel_size: int | None,
+        kernel_block_size: int | None,
     ) -> None:
         self._recording, self._manifest = recording, recording.manifest
         self._tp = tensor_parallel_size or self._manifest.tensor_parallel_size

@@ -19,7 +19,7 @@ from kvfill.core.recording.manifest import (
     RankLayers,
     RecordedPrompt,
 )
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.recording.rotary import RotaryLayers
 from kvfill.text import size_text
 
@@ -152,7 +152,7 @@ class RecordingFolder:
         pages = list(self.folder.glob(f"{page_file.FOLDER}/*.rank*.safetensors"))
         self._existing = None
         if pages or (self.folder / FILE_NAME).exists():
-            self._existing = Recording(self.folder)
+            self._existing = RecordingReader(self.folder)
             self._prompts = {prompt.id: prompt for prompt in self._existing.manifest.prompts}
         # What a killed writer left behind.
         listed = {self.folder / f.path for prompt in self._prompts.values() for f in prompt.files}

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from kvfill.core.recording.errors import RecordingError
-from kvfill.core.recording.reader import MappedPages, Recording
+from kvfill.core.recording.reader import MappedPages, RecordingReader
 
 
 class WholeLayer:
     """One layer of one pipeline stage."""
 
-    def __init__(self, recording: Recording, first_rank: int, name: str) -> None:
+    def __init__(self, recording: RecordingReader, first_rank: int, name: str) -> None:
         manifest = recording.manifest
         self.name, self.stored = name, manifest.ranks[first_rank][name]
         ranks = range(first_rank, first_rank + manifest.tensor_parallel_size)
@@ -46,7 +46,7 @@ class WholeLayer:
         return [torch.cat(plane) for plane in zip(*by_rank, strict=True)]
 
 
-def whole_layers(recording: Recording) -> Iterator[tuple[int, WholeLayer]]:
+def whole_layers(recording: RecordingReader) -> Iterator[tuple[int, WholeLayer]]:
     """Each layer, with its pipeline stage."""
     manifest = recording.manifest
     for size in ("decode_context_parallel_size", "prefill_context_parallel_size"):

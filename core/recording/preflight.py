@@ -7,14 +7,14 @@ from typing import Any
 from kvfill.core.recording.checkpoint import fingerprint, read_config, what_affects_kv
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.manifest import RANK_FACTORS
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.recording.suitability import advice
 
 # vLLM's other names for a dtype.
 DTYPES = {"half": "float16", "float": "float32"}
 
 
-def preflight(recording: Recording, engine_args: Mapping[str, Any]) -> None:
+def preflight(recording: RecordingReader, engine_args: Mapping[str, Any]) -> None:
     """`engine_args` are a server's. A missing one proves nothing: a flag can still set it."""
     manifest = recording.manifest
     for rank in range(len(manifest.ranks)):

@@ -15,8 +15,8 @@ from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.manifest import RecordedPrompt, read_manifest
 from kvfill.core.recording.mapping import map_file
 from kvfill.core.recording.page_file import TOKENS, prompt_id, tensors_for
+from kvfill.core.recording.replay.watch import WatchedFile
 from kvfill.core.recording.safetensors import ITEM_BYTES, StoredTensor, read_header
-from kvfill.core.recording.watch import WatchedFile
 
 MAX_READERS, FILES_AT_ONCE = 8, 64
 
@@ -30,7 +30,7 @@ class MappedPages(NamedTuple):
         return self.data[tensor.start : tensor.stop].view(tensor.shape)
 
 
-class Recording:
+class RecordingReader:
     def __init__(self, folder: Path) -> None:
         self.manifest = read_manifest(folder)
         self.folder = folder.resolve()

@@ -8,13 +8,13 @@ import torch
 
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.manifest import StoredLayer
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 
 SAMPLED_PROMPTS = 8
 SAMPLED_BYTES_PER_PROMPT = 1 << 20
 
 
-def layer_statistics(recording: Recording, rank: int) -> dict[str, dict[str, Any] | None]:
+def layer_statistics(recording: RecordingReader, rank: int) -> dict[str, dict[str, Any] | None]:
     """None for a layer whose packed format cannot be read."""
     prompts = _spread(recording.manifest.prompts, SAMPLED_PROMPTS)
     holders = {

@@ -7,13 +7,16 @@ from typing import Any
 from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.recording.convert import Conversion
 from kvfill.core.recording.errors import RecordingError
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 
 TP = "tensor_parallel_size"
 
 
 def check_suits(
-    recording: Recording, rank: int, identity: Mapping[str, Any], layers: Mapping[str, PageFormat]
+    recording: RecordingReader,
+    rank: int,
+    identity: Mapping[str, Any],
+    layers: Mapping[str, PageFormat],
 ) -> None:
     try:
         recording.manifest.check_suits(rank, identity, layers)
@@ -23,7 +26,9 @@ def check_suits(
 
 
 def advice(
-    recording: Recording, identity: Mapping[str, Any], kernel_block_sizes: Mapping[str, int | None]
+    recording: RecordingReader,
+    identity: Mapping[str, Any],
+    kernel_block_sizes: Mapping[str, int | None],
 ) -> str:
     """A sentence to follow the differences, or nothing."""
     manifest = recording.manifest

@@ -18,7 +18,7 @@ class RealPrefill(Strategy):
         return Offer(0)
 
 
-def parse_offline_config(extra_config: object) -> FillConfig:
+def parse_config_or_prefill(extra_config: object) -> FillConfig:
     if extra_config == {"strategy": PREFILL}:
         return FillConfig(RealPrefill(StrategyOptions()))
     return parse_config(extra_config)

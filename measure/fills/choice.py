@@ -8,8 +8,8 @@ from pydantic import Field
 
 from kvfill.core.config import describe_strategy
 from kvfill.core.recording.manifest import MAX_PROMPTS
-from kvfill.core.recording.reader import Recording
-from kvfill.core.vllm.real_prefill import parse_offline_config
+from kvfill.core.recording.reader import RecordingReader
+from kvfill.core.vllm.real_prefill import parse_config_or_prefill
 from kvfill.errors import KVFillError
 from kvfill.measure.config import AUTO, REAL, CompareConfig, StrategyChoice
 from kvfill.measure.fills.fill import Fill
@@ -49,7 +49,7 @@ def parse_choice(choice: StrategyChoice) -> Fill | Real:
 
 
 def fill_of(choice: StrategyChoice) -> Fill:
-    strategy = parse_offline_config({"strategy": choice}).strategy
+    strategy = parse_config_or_prefill({"strategy": choice}).strategy
     fidelities, recording = strategy.fidelities(), recording_of(strategy)
     stitches = recording is not None and "stitched" in fidelities
     return Fill(
@@ -63,9 +63,9 @@ def fill_of(choice: StrategyChoice) -> Fill:
     )
 
 
-def recording_of(strategy: Strategy) -> Recording | None:
+def recording_of(strategy: Strategy) -> RecordingReader | None:
     replays = isinstance(strategy, Replay)
-    return Recording(Path(strategy.options.path).expanduser()) if replays else None
+    return RecordingReader(Path(strategy.options.path).expanduser()) if replays else None
 
 
 def stitching_of(folder: str | Path) -> StrategyChoice:

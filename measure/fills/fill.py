@@ -11,7 +11,7 @@ from kvfill.measure.workload.lengths import Mix
 from kvfill.measure.workload.requests import Workload
 
 if TYPE_CHECKING:
-    from kvfill.core.recording.reader import Recording
+    from kvfill.core.recording.reader import RecordingReader
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Fill:
     description: dict[str, Any]  # with every option spelled out
     may_prefill: bool = False
     is_synthetic: bool = False
-    recording: Recording | None = None  # the one that it replays
+    recording: RecordingReader | None = None  # the one that it replays
     stitched_bank_mib: int | None = None  # None unless it stitches that
     reason: str | None = None  # which was chosen and why, unless the user named it
 

@@ -17,7 +17,7 @@ from kvfill.core.recording.rotary import RotaryLayers
 from kvfill.core.recording.rotary_fit import fit_rules, probe_length
 from kvfill.core.recording.safetensors import read_header
 from kvfill.core.vllm.identity import revision
-from kvfill.core.vllm.offline import OfflineConnector
+from kvfill.core.vllm.own_engine import OwnEngineConnector
 from kvfill.core.vllm.rotary_tables import rotary_spectra
 from kvfill.measure.engines.local.engine import InProcessEngine
 from kvfill.measure.progress import OnProgress, Progress
@@ -31,7 +31,7 @@ def record_prompts(
     on_progress: OnProgress,
 ) -> int:
     """Record those that are missing or damaged, and return how many that was."""
-    identities, ranks = zip(*engine.on_connectors(OfflineConnector.describe_cache), strict=True)
+    identities, ranks = zip(*engine.on_connectors(OwnEngineConnector.describe_cache), strict=True)
     model = engine.config.model_config
     source = {"model": model.model, "revision": revision(model)}
     source |= {"vllm": vllm.__version__, "kvfill": kvfill.__version__}
@@ -79,12 +79,12 @@ def _recording(engine: InProcessEngine) -> Iterator[None]:
 
 def _prefill(engine: InProcessEngine, folder: RecordingFolder, prompt: list[int]) -> list[PageFile]:
     """Each rank's file, which is left in the folder's staging area."""
-    engine.on_connectors(OfflineConnector.begin_prompt, folder.staging, folder.ranks, prompt)
+    engine.on_connectors(OwnEngineConnector.begin_prompt, folder.staging, folder.ranks, prompt)
     # A recurrent state must stop before the last token. Forcing that token as the output
     # matters to draft layers, whose KV at a position depends on the next token.
     engine.run([prompt[:-1]], 1, allowed_token_ids=prompt[-1:])
     try:
-        return engine.on_connectors(OfflineConnector.finish_prompt)
+        return engine.on_connectors(OwnEngineConnector.finish_prompt)
     except RecordingError as error:
         raise RecordingError(
             f"cannot record into {folder.folder}: {error}. "

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from kvfill.core.recording.convert import Conversion
 from kvfill.core.recording.errors import RecordingError
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.errors import EngineError
 from kvfill.log import WarningCollector
 from kvfill.measure.caveats.fill import FillKind
@@ -102,5 +102,5 @@ def _record_on_replica(config: ReplicaConfig, on_progress: OnProgress) -> Starte
         folder = cached_starter(engine, flags, config.options, config.largest_batch, on_progress)
     if config.over_all_devices:
         wide, folder = folder, folder.with_suffix(f".tp{size}")
-        Conversion(Recording(wide), size, None).write(folder)
+        Conversion(RecordingReader(wide), size, None).write(folder)
     return Starter(folder=folder)

@@ -14,8 +14,8 @@ from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.folder import RecordingFolder
 from kvfill.core.recording.manifest import FILE_NAME, RankLayers
 from kvfill.core.recording.page_file import file_size
-from kvfill.core.recording.reader import Recording
-from kvfill.core.vllm.offline import OfflineConnector
+from kvfill.core.recording.reader import RecordingReader
+from kvfill.core.vllm.own_engine import OwnEngineConnector
 from kvfill.measure.config import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.local.engine import InProcessEngine
@@ -59,7 +59,7 @@ def cached_starter(
     on_progress: OnProgress,
 ) -> Path:
     """The folder of this engine's starter recording, which is made if it is missing or damaged."""
-    identities, ranks = zip(*engine.on_connectors(OfflineConnector.describe_cache), strict=True)
+    identities, ranks = zip(*engine.on_connectors(OwnEngineConnector.describe_cache), strict=True)
     tokens = min(options.passage_tokens or STARTER_PASSAGE_TOKENS, engine.info.max_model_len)
     count = options.passages or _passages_for(largest_batch, ranks, tokens)
     layers = [{name: layer.model_dump() for name, layer in rank.items()} for rank in ranks]
@@ -90,7 +90,7 @@ def is_whole(folder: Path) -> bool:
     if not (folder / FILE_NAME).exists():
         return False
     try:
-        recording = Recording(folder)
+        recording = RecordingReader(folder)
         for rank in range(len(recording.manifest.ranks)):
             recording.open_rank(rank, verify=True)
     except RecordingError:

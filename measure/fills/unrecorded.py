@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from kvfill.core.recording.index import PromptIndex
 from kvfill.core.recording.page_file import token_bytes
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
+from kvfill.core.recording.replay.index import PromptIndex
 from kvfill.measure.caveats.fill import FillKind
 
 
-def warn_of_unrecorded(prompts: Sequence[list[int]], recording: Recording) -> None:
+def warn_of_unrecorded(prompts: Sequence[list[int]], recording: RecordingReader) -> None:
     manifest = recording.manifest
     index = PromptIndex(((recording.tokens(p), manifest.can_cut(p)) for p in manifest.prompts), 1)
     prefixes = ((index.longest_prefix(token_bytes(prompt)), len(prompt)) for prompt in prompts)

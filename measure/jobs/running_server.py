@@ -47,9 +47,9 @@ class RunningServer:
         wanted, seed, clients = _wanted_strategy(config), _seed(config), _clients(config)
         recording = None
         if config.recording:  # Only this needs torch.
-            from kvfill.core.recording.reader import Recording
+            from kvfill.core.recording.reader import RecordingReader
 
-            recording = Recording(Path(config.recording).expanduser())
+            recording = RecordingReader(Path(config.recording).expanduser())
 
         on_progress(Progress(f"Measuring the server at {', '.join(c.url for c in clients)}"))
         model = str(config.model) if config.model else None

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from kvfill.core.recording.endings import LEAST_SHARED_TOKENS
-from kvfill.core.recording.reader import Recording
-from kvfill.core.recording.stitching import Ints, Stitching
+from kvfill.core.recording.reader import RecordingReader
+from kvfill.core.recording.replay.endings import LEAST_SHARED_TOKENS
+from kvfill.core.recording.replay.stitching import Ints, Stitching
 from kvfill.measure.caveats.fill import FillKind
 from kvfill.strategies.replay import Replay
 
@@ -15,7 +15,7 @@ DEFAULT_BANK_MIB: int = Replay.Options.model_fields["bank_mib"].default
 
 
 def stitched_prompts(
-    recording: Recording,
+    recording: RecordingReader,
     lengths: Sequence[int],
     seed: Sequence[int],
     bank_mib: int = DEFAULT_BANK_MIB,

@@ -14,7 +14,7 @@ from kvfill.measure.backend import BatchShape, EngineInfo
 from kvfill.measure.workload.lengths import Mix, OneLength, Range
 
 if TYPE_CHECKING:
-    from kvfill.core.recording.reader import Recording
+    from kvfill.core.recording.reader import RecordingReader
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Workload:
     info: EngineInfo
     output_len: int
     may_prefill: bool = False
-    recording: Recording | None = None
+    recording: RecordingReader | None = None
     traffic: Mix | None = None  # from a file, in place of contexts
     stitched_bank_mib: int | None = None  # where the recording's passages are stitched
 
@@ -108,7 +108,7 @@ def random_prompts(vocab: int, lengths: Sequence[int], seed: Sequence[int]) -> I
         yield [*generator.integers(vocab, size=length - 1).tolist(), last_token]
 
 
-def recorded_prompts(recording: Recording, context: int, most: int) -> list[bytes]:
+def recorded_prompts(recording: RecordingReader, context: int, most: int) -> list[bytes]:
     """Distinct recorded prompts that replay exactly when they are cut to this length."""
     found: dict[bytes, None] = {}
     for prompt in recording.manifest.prompts:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from tests.support.engines import NGRAM, SMOLLM, SMOLLM_FLAGS, flags_for, write_prompts
 from tests.support.processes import ROOT, kvfill
 from tests.support.tokens import prompt_of
@@ -106,7 +106,7 @@ def test_recording_stops_for_the_disk_resumes_repairs_and_feeds_bench(tiny, tmp_
     record = ["record", tiny("llama"), "--prompts", file, "--out", out, *FLAGS]
 
     def recorded():
-        recording = Recording(out)
+        recording = RecordingReader(out)
         recording.open_rank(0, verify=True)
         assert len(list(out.rglob("*"))) == 2 + len(recording.manifest.prompts)
         return [out / prompt.files[0].path for prompt in recording.manifest.prompts]

@@ -7,7 +7,7 @@ import pytest
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from kvfill import plugins
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from tests.support.engines import assert_replay_equals_prefill, flags_for
 from tests.support.installed import INTERPRETED
 from tests.support.processes import in_process
@@ -63,7 +63,7 @@ def test_replay_is_exact_with_split_blocks(kv_cache_dtype, tiny, tmp_path):
     assert_replay_equals_prefill(
         tiny("llama"), flags_for("llama", *backend), prompts, tmp_path, ["random"], output_len=4
     )
-    layers = Recording(tmp_path / "recording").manifest.ranks[0].values()
+    layers = RecordingReader(tmp_path / "recording").manifest.ranks[0].values()
     assert {layer.kernel_block_size for layer in layers} == {16}
     if kv_cache_dtype == "auto":
         assert_values_are_transformers(plugins.Recording(tmp_path / "recording"), tiny("llama"))

@@ -169,9 +169,9 @@ def dfly_refusal(connector):
     """DFly checks the connector, then LoRA. So a refusal of LoRA shows that the first passed."""
     from vllm.models.hy_v4.common import dfly_speculator
 
-    from kvfill.core.vllm.offline import offline_transfer_config
+    from kvfill.core.vllm.own_engine import own_engine_transfer_config
 
-    transfer = offline_transfer_config("random")
+    transfer = own_engine_transfer_config("random")
     transfer.kv_connector = connector or transfer.kv_connector
     config = SimpleNamespace(
         cache_config=SimpleNamespace(cache_dtype="auto"),

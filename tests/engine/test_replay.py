@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.errors import KVFillError
 from tests.support.engines import (
     FP8,
@@ -97,7 +97,7 @@ def test_every_strategy_runs_on_two_ranks(parallel, run, tiny, tmp_path):
     _, replayed, *_ = assert_replay_equals_prefill(
         tiny("llama"), flags, PROMPTS, tmp_path, others, run=run
     )
-    manifest = Recording(tmp_path / "recording").manifest
+    manifest = RecordingReader(tmp_path / "recording").manifest
     assert len(manifest.ranks) == 2
     layers = [layer for rank in manifest.ranks for layer in rank.values()]
     recorded = sum(layer.bytes_for(len(prompt)) for layer in layers for prompt in PROMPTS)
@@ -169,7 +169,7 @@ def test_no_stale_byte_reaches_a_file(tiny, tmp_path):
     for name, prompts in {"after": [prompt_of(95), [5, 6, 7]], "alone": [[5, 6, 7]]}.items():
         (tmp_path / name).mkdir()
         path = record(tiny("llama"), flags, prompts, tmp_path / name)["path"]
-        files.append(Recording(tmp_path / path).manifest.prompts[-1].files)
+        files.append(RecordingReader(tmp_path / path).manifest.prompts[-1].files)
     assert files[0] == files[1]
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from tests.support import drafters
 from tests.support.engines import NGRAM, assert_replay_equals_prefill, flags_for
 from tests.support.processes import in_process
@@ -33,7 +33,7 @@ def test_a_draft_models_layers_are_recorded(tiny, tmp_path):
     real, replayed, _ = assert_replay_equals_prefill(
         tiny("llama"), flags, prompts, tmp_path, ["random"]
     )
-    assert len(Recording(tmp_path / "recording").manifest.ranks[0]) == 8
+    assert len(RecordingReader(tmp_path / "recording").manifest.ranks[0]) == 8
     # The model drafts for itself, so with the right KV every draft is accepted.
     assert replayed.counts["accepted"] >= real.counts["accepted"] - 2 > 0
 
@@ -77,7 +77,7 @@ def test_replay_gives_real_prefills_tokens_and_drafts(build, tiny, tmp_path):
     (real, real_drafts), (replayed, replayed_drafts), (random, random_drafts) = in_process(
         runs_and_drafts, model, flags, [prompt_of(130)], tmp_path / "recording"
     )
-    assert len(Recording(tmp_path / "recording").manifest.ranks[0]) == 4 + 1
+    assert len(RecordingReader(tmp_path / "recording").manifest.ranks[0]) == 4 + 1
     assert replayed.token_ids == real.token_ids != random.token_ids
     assert replayed_drafts == real_drafts != random_drafts
     assert replayed.prefilled_tokens == random.prefilled_tokens == 0

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.measure import BenchConfig, load
 from kvfill.measure.fills.choice import stitching_of
 from kvfill.measure.jobs.bench import run_bench
@@ -76,7 +76,7 @@ def assert_stitched_as_computed(model, flags, tmp_path, tolerance=0.002):
     (first,) = (name for name in text[1] if name.startswith("model.layers.0."))
     for name, (ours, real) in [(first, text), *((name, monotone) for name in monotone[1])]:
         assert (ours[name] - real[name]).abs().max() <= tolerance * real[name].abs().max(), name
-    return [len(rule.layers) for rule in Recording(tmp_path / "text").manifest.rotary]
+    return [len(rule.layers) for rule in RecordingReader(tmp_path / "text").manifest.rotary]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def record_and_stitch(model, flags, path):
 
     with started(model, flags) as engine:
         engine.record([prompt_of(70, seed) for seed in range(2)], path)
-        prompts = list(stitched_prompts(Recording(path), [300, 333], [0]))
+        prompts = list(stitched_prompts(RecordingReader(path), [300, 333], [0]))
         return engine.run(stitching_of(path), prompts), engine.run("random", prompts)
 
 
@@ -117,7 +117,7 @@ def test_stitching_runs_on_two_ranks_with_every_rule_known(name, tiny, tmp_path)
     )
     assert (stitched.fidelities, stitched.prefilled_tokens) == ({"stitched"}, 0)
     assert stitched.token_ids != random.token_ids
-    manifest = Recording(tmp_path).manifest
+    manifest = RecordingReader(tmp_path).manifest
     attention = {name for name, layer in manifest.ranks[1].items() if layer.tokens_per_page}
     assert manifest.rotary_rules.keys() == attention != set()
 
@@ -126,7 +126,7 @@ def test_learned_positions_follow_no_rule(tiny, tmp_path):
     gpt2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "num_key_value_heads": 4}
     model = tiny("llama", changes=json.dumps(gpt2))
     in_process(record_and_stitch, model, flags_for("llama"), tmp_path)
-    assert Recording(tmp_path).manifest.rotary == []
+    assert RecordingReader(tmp_path).manifest.rotary == []
 
 
 def test_a_starter_is_recorded_with_no_prompts_and_a_server_stitches_it(
@@ -138,7 +138,7 @@ def test_a_starter_is_recorded_with_no_prompts_and_a_server_stitches_it(
 
     assert "Recorded 2 prompts" in record(2).out
     assert "Recorded 1 prompt; " in record(3).out
-    assert [prompt.tokens for prompt in Recording(tmp_path).manifest.prompts] == [48] * 3
+    assert [prompt.tokens for prompt in RecordingReader(tmp_path).manifest.prompts] == [48] * 3
     extra = {"strategy": {"name": "replay", "path": str(tmp_path), "on_miss": "stitch"}}
     with serving(tiny("llama"), extra, tmp_path_factory.mktemp("server")) as server:
         sweep = {"contexts": [(500, 3000)], "batches": [3], "output_len": 16, "repeats": 1}
@@ -167,7 +167,7 @@ def test_real_is_made_once_for_an_engine_and_again_if_it_is_damaged(tiny, tmp_pa
     if not INTERPRETED:
         other_size = ["--kv-cache-memory-bytes", "32M"]
         assert "Making real KV" not in bench(tiny("moe"), tmp_path, *flags, *other_size)[0].err
-        recording = Recording(ROOT / result.provenance.strategy["path"])
+        recording = RecordingReader(ROOT / result.provenance.strategy["path"])
         (recording.folder / recording.manifest.prompts[0].files[0].path).write_bytes(b"")
         assert "Making real KV" in bench(tiny("moe"), tmp_path, *flags)[0].err
 

@@ -16,7 +16,7 @@ from kvfill.measure.stats.search import largest_passing
 from tests.support import groups as kv
 from tests.support.rig import Rig
 
-OFFLINE = {"connector": "OfflineConnector", "module": "kvfill.core.vllm.offline"}
+OWN_ENGINE = {"connector": "OwnEngineConnector", "module": "kvfill.core.vllm.own_engine"}
 
 
 class Case(NamedTuple):
@@ -49,7 +49,7 @@ def rig_for(case):
         lookahead=case.drafts * case.has_lookahead,
         async_scheduling=case.is_async,
         with_worker=False,
-        **OFFLINE,
+        **OWN_ENGINE,
     )
     rig.config.scheduler_config.async_scheduling = rig.scheduler.defer_block_free = case.is_async
     rig.scheduler.num_spec_tokens = case.drafts

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.errors import KVFillError
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.tokenizer import require_count, tokenize
@@ -192,7 +192,7 @@ def test_a_chat_is_rendered_as_the_server_renders_it(choice, read, flags, monkey
 def test_a_recording_that_lacks_prompts_is_named(tmp_path, log):
     recorded = [list(range(5, 45)), list(range(50, 90))]
     write_recording(tmp_path, recorded)
-    warn_of_unrecorded([*recorded, recorded[0][:20]], Recording(tmp_path))
+    warn_of_unrecorded([*recorded, recorded[0][:20]], RecordingReader(tmp_path))
     assert log == []
-    warn_of_unrecorded([recorded[0], [*recorded[1], 7], [9, 9, 9]], Recording(tmp_path))
+    warn_of_unrecorded([recorded[0], [*recorded[1], 7], [9, 9, 9]], RecordingReader(tmp_path))
     assert "lacks 2 of the 3 prompts" in log[0]

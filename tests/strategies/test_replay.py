@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvfill.cli.main import main
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.vllm.scheduler import ConnectorScheduler
 from kvfill.errors import KVFillError
 from tests.support import formats, replays
@@ -252,7 +252,7 @@ def test_the_mismatch_error_prints_a_command_that_mends_it(replay, tmp_path):
     request = rig.add(PROMPT)
     rig.step()
     layer = rig.worker._groups[0].layers[0]
-    recorded = noise(PROMPT, 0, layer.name, Recording(tmp_path).manifest.ranks[0][layer.name])
+    recorded = noise(PROMPT, 0, layer.name, RecordingReader(tmp_path).manifest.ranks[0][layer.name])
     second_head = recorded[:, 1].flatten(0, 1)[:99]
     assert torch.equal(layer.view[rig.table(request)].flatten(0, 2)[:99], second_head)
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from kvfill.core.recording import watch
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
+from kvfill.core.recording.replay import watch
 from kvfill.errors import KVFillError
 from tests.support.replays import assert_holds, receipt_of, replay_on_rig
 from tests.support.rig import Rig
@@ -23,7 +23,7 @@ def rig(tmp_path):
 
 @pytest.fixture
 def path(rig, tmp_path):
-    return tmp_path / Recording(tmp_path).manifest.prompts[0].files[0].path
+    return tmp_path / RecordingReader(tmp_path).manifest.prompts[0].files[0].path
 
 
 def overwrite_and_keep_the_time(path):

@@ -9,7 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from kvfill.core.fill import resident, stitch
-from kvfill.core.recording.stitching import SINK_TOKENS
+from kvfill.core.recording.replay.stitching import SINK_TOKENS
 from kvfill.core.vllm.compat import unbudgeted_share
 from tests.support import groups as kv
 from tests.support import readers

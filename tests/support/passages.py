@@ -10,7 +10,7 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from kvfill.core.recording.folder import RecordingFolder
 from kvfill.core.recording.page_file import PageFileWriter, prompt_id, token_bytes
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.recording.rotary import RotaryLayers
 from kvfill.core.recording.rotary_fit import frequencies_of
 from kvfill.core.vllm.identity import identity
@@ -95,7 +95,7 @@ class Stitched:
         return Rig(self._groups, {"strategy": choice}, num_blocks=num_blocks, **self._rig)
 
     def prompts(self, *lengths, **options):
-        return list(stitched_prompts(Recording(self._folder), lengths, [0], **options))
+        return list(stitched_prompts(RecordingReader(self._folder), lengths, [0], **options))
 
     def toy(self, group=0):
         return self.toys[f"model.layers.{group}1.attn"]

@@ -7,8 +7,8 @@ from tests.support.rig import Rig
 
 class Recorder:
     def __init__(self, groups=None, **options):
-        offline = {"connector": "OfflineConnector", "module": "kvfill.core.vllm.offline"}
-        self.rig = Rig(groups, {"strategy": "prefill"}, **offline, **options)
+        own_engine = {"connector": "OwnEngineConnector", "module": "kvfill.core.vllm.own_engine"}
+        self.rig = Rig(groups, {"strategy": "prefill"}, **own_engine, **options)
         self.rig.scheduler.connector.is_recording = True
 
     def record(self, prompt, path, forward):

@@ -18,7 +18,11 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from kvfill.core.vllm.offline import OfflineConnector, call_connector, offline_transfer_config
+from kvfill.core.vllm.own_engine import (
+    OwnEngineConnector,
+    call_connector,
+    own_engine_transfer_config,
+)
 from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.backend import BatchShape, Run
@@ -58,13 +62,13 @@ class InProcessEngine:
         on_progress: OnProgress,
     ) -> None:
         flags.args.disable_log_stats = False
-        flags.args.kv_transfer_config = offline_transfer_config(strategy)
+        flags.args.kv_transfer_config = own_engine_transfer_config(strategy)
         # With the defaults of `vllm serve`.
         self._llm = LLMEngine.from_engine_args(flags.args, UsageContext.OPENAI_API_SERVER)
         self._core = engine_core_of(self._llm)
         self.config: VllmConfig = self._llm.vllm_config
         self.scheduler: Scheduler = self._core.scheduler
-        self.connector: OfflineConnector = self.scheduler.connector
+        self.connector: OwnEngineConnector = self.scheduler.connector
         self.info = engine_info(
             self.config,
             flags,
@@ -142,7 +146,7 @@ class InProcessEngine:
         return list(found.values())
 
     def caveats(self) -> list[Caveat]:
-        of_workers = self.on_connectors(OfflineConnector.get_warnings)
+        of_workers = self.on_connectors(OwnEngineConnector.get_warnings)
         return self._announcer.caveats(itertools.chain(*of_workers))
 
     def provenance(self) -> Provenance:
@@ -152,14 +156,14 @@ class InProcessEngine:
 
     def set_strategy(self, choice: object) -> None:
         self.connector.set_strategy(choice)
-        self.on_connectors(OfflineConnector.set_strategy, choice)
+        self.on_connectors(OwnEngineConnector.set_strategy, choice)
 
     def wipe_cache(self) -> None:
-        self.on_connectors(OfflineConnector.wipe_cache)
+        self.on_connectors(OwnEngineConnector.wipe_cache)
 
     def on_connectors(
         self,
-        method: Callable[Concatenate[OfflineConnector, Arguments], Value],
+        method: Callable[Concatenate[OwnEngineConnector, Arguments], Value],
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> list[Value]:

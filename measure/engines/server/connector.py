@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from kvfill.core.vllm.layers import KVCaches
-from kvfill.core.vllm.offline import OfflineConnector
+from kvfill.core.vllm.own_engine import OwnEngineConnector
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.engines.provenance import WorkerInfo, describe_device
@@ -63,7 +63,7 @@ class _NoteTaker(WarningCollector):
             raise
 
 
-class DecodeBenchConnector(OfflineConnector):
+class DecodeBenchConnector(OwnEngineConnector):
     """Some models admit a connector only under the built-in one's name."""
 
     def __init__(

@@ -12,7 +12,7 @@ from kvfill.core.cache.codec import Codec
 from kvfill.core.cache.numbers import E4M3, FP4
 from kvfill.core.recording import convert
 from kvfill.core.recording.manifest import StoredLayer
-from kvfill.core.recording.reader import Recording as Files
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.plugins import Recording
 from tests.support.recordings import layer_record, rewrite_as_format_1, write_recording
 
@@ -37,7 +37,7 @@ def layer(codec=CODECS["plain"], heads=4, tokens=16, **fields):
 
 
 def converted(source, out, tp=None, block=None):
-    convert.Conversion(Files(source), tp, block).write(out)
+    convert.Conversion(RecordingReader(source), tp, block).write(out)
     return out
 
 
@@ -69,7 +69,7 @@ def test_every_value_survives_there_and_back(
     )
     source = write_recording(folder / "source", PROMPTS, [layers] * ranks)
     there = converted(source, folder / "there", tp, block)
-    manifest = Files(there).manifest
+    manifest = RecordingReader(there).manifest
     assert [rank["a"].shape[:2] for rank in manifest.ranks] == [[block, max(1, 4 // tp)]] * tp
     assert Recording(there).values(0, "a").shape == (window or 100, 4, codec.channels)
     assert_same_values(source, there)
@@ -78,8 +78,8 @@ def test_every_value_survives_there_and_back(
 
 def test_heads_go_to_the_ranks_that_vllm_gives_them(tmp_path):
     source = write_recording(tmp_path / "source", PROMPTS, [{"a": layer(heads=2)}])
-    whole = Files(source).open_rank(0, True)[0].pages("a")
-    files = Files(converted(source, tmp_path / "out", tp=4))
+    whole = RecordingReader(source).open_rank(0, True)[0].pages("a")
+    files = RecordingReader(converted(source, tmp_path / "out", tp=4))
     holders = [files.manifest.holder_of(rank, "a") for rank in range(4)]
     assert holders == [0, 0, 2, 2]
     for head, rank in enumerate([0, 2]):
@@ -91,7 +91,7 @@ def test_each_pipeline_stage_is_split_by_itself(tmp_path):
     sizes = {"tensor_parallel_size": 1, "pipeline_parallel_size": 2}
     source = write_recording(tmp_path / "source", PROMPTS, stages, sizes)
     out = converted(source, tmp_path / "out", tp=2)
-    names = [list(rank) for rank in Files(out).manifest.ranks]
+    names = [list(rank) for rank in RecordingReader(out).manifest.ranks]
     assert names == [["first"], ["first"], ["second"], ["second"]]
     assert_same_values(source, out)
 
@@ -101,9 +101,9 @@ def test_a_replicated_layer_needs_no_codec_and_is_stored_once(version, tmp_path)
     source = write_recording(tmp_path / "source", PROMPTS, [{"a": layer_record()}])
     if version == 1:
         rewrite_as_format_1(source, {})
-    files = Files(converted(source, tmp_path / "out", tp=8))
+    files = RecordingReader(converted(source, tmp_path / "out", tp=8))
     assert files.manifest.version == version
-    expected = Files(source).open_rank(0, True)[0].pages("a")
+    expected = RecordingReader(source).open_rank(0, True)[0].pages("a")
     pages = files.open_rank(files.manifest.holder_of(7, "a"), True)[0].pages("a")
     assert torch.equal(pages, expected)
     assert len(list(files.folder.glob("pages/*"))) <= 2 * len(PROMPTS)
@@ -114,7 +114,9 @@ def test_a_state_stays_as_it_is_when_the_block_size_changes(tmp_path):
     source = write_recording(tmp_path / "source", PROMPTS, [layers] * 2)
     out = converted(source, tmp_path / "out", block=32)
     for rank in (0, 1):
-        states = [Files(each).open_rank(rank, True)[0].pages("state") for each in (source, out)]
+        states = [
+            RecordingReader(each).open_rank(rank, True)[0].pages("state") for each in (source, out)
+        ]
         assert torch.equal(*states)
 
 
@@ -170,7 +172,7 @@ def test_what_cannot_be_exact_is_refused_by_name(
 def test_the_command_finishes_a_folder_and_passes_on_no_damage(tmp_path, capsys):
     source = write_recording(tmp_path / "source", PROMPTS, [{"a": layer()}])
     command = ["convert", str(source), "--out", str(tmp_path / "out"), "-tp", "2"]
-    path = source / Files(source).manifest.prompts[1].files[0].path
+    path = source / RecordingReader(source).manifest.prompts[1].files[0].path
     whole = path.read_bytes()
     path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
     assert main(command) == 1

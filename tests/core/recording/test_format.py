@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from kvfill.core.recording import manifest as manifests
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.folder import RecordingFolder
-from kvfill.core.recording.index import PromptIndex
 from kvfill.core.recording.page_file import token_bytes
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
+from kvfill.core.recording.replay.index import PromptIndex
 from tests.support import recordings
 from tests.support.recordings import layer_record, noise, write_recording
 
@@ -31,7 +31,7 @@ def folder(tmp_path):
 
 
 def open_whole(folder, verify=True):
-    recording = Recording(folder)
+    recording = RecordingReader(folder)
     for rank in range(len(recording.manifest.ranks)):
         recording.open_rank(rank, verify)
     return [recording.tokens(prompt) for prompt in recording.manifest.prompts]
@@ -48,7 +48,7 @@ def edit_manifest(folder, edit):
 
 
 def test_the_safetensors_library_reads_what_was_written(folder):
-    manifest = Recording(folder).manifest
+    manifest = RecordingReader(folder).manifest
     for prompt, entry in zip(PROMPTS, manifest.prompts, strict=True):
         for rank, file in enumerate(entry.files):
             tensors = safetensors.torch.load_file(folder / file.path)
@@ -143,7 +143,7 @@ def test_a_recording_may_have_more_files_than_a_process_may_open(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 50, limits[1]))
     try:
-        assert len(Recording(tmp_path).open_rank(0, verify=True)) == 200
+        assert len(RecordingReader(tmp_path).open_rank(0, verify=True)) == 200
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

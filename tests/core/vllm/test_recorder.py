@@ -4,7 +4,7 @@ layouts, quantised pages, and the latest vLLM."""
 import pytest
 import torch
 
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.vllm.identity import identity
 from kvfill.core.vllm.recorder import recorded_layers
 from tests.support import groups as kv
@@ -83,7 +83,7 @@ WINDOWS = {
 def test_a_window_that_does_not_last_is_stored_only_at_the_end(name, tmp_path):
     groups = [kv.attention(), WINDOWS[name](), kv.window(32)]
     record_positions(groups, tmp_path)
-    (file,) = Recording(tmp_path).open_rank(0, verify=True)
+    (file,) = RecordingReader(tmp_path).open_rank(0, verify=True)
     stored = [len(file.pages(f"model.layers.{index}0.attn")) for index in range(3)]
     assert stored == [10, 2, 3]  # all; tokens 143 to 149; and 119 to 149
 
@@ -112,7 +112,7 @@ def test_layers_that_vllm_replicates_are_stored_by_the_first_rank_alone(tmp_path
 
     ranks = [recorded_layers(rig_of(rank).worker._groups) for rank in (0, 1)]
     write_recording(tmp_path, [PROMPT], ranks, identity(rig_of(0).config))
-    names = [set(Recording(tmp_path).open_rank(rank, True)[0].tensors) for rank in (0, 1)]
+    names = [set(RecordingReader(tmp_path).open_rank(rank, True)[0].tensors) for rank in (0, 1)]
     assert names[0] - names[1] == {"model.layers.00.attn"}
 
     rig = rig_of(1, {"strategy": {"name": "replay", "path": str(tmp_path)}})

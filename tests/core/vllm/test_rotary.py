@@ -10,7 +10,7 @@ from kvfill.core.cache.numbers import E4M3, FP4
 from kvfill.core.recording.convert import Conversion
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.manifest import Manifest
-from kvfill.core.recording.reader import Recording
+from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.recording.rotary import RotaryRule
 from kvfill.core.recording.rotary_fit import NO_POSITION, best_rule, frequencies_of
 from tests.support import groups as kv
@@ -93,9 +93,9 @@ def test_keys_that_follow_no_known_rule_get_none(keys):
 
 def test_a_conversion_keeps_the_rules(tmp_path):
     Stitched(tmp_path / "old", [kv.attention()], [prompt_of(40)])
-    old = Recording(tmp_path / "old")
+    old = RecordingReader(tmp_path / "old")
     Conversion(old, 2, 32).write(tmp_path / "new")
-    assert Recording(tmp_path / "new").manifest.rotary == old.manifest.rotary != []
+    assert RecordingReader(tmp_path / "new").manifest.rotary == old.manifest.rotary != []
 
 
 def test_a_rule_that_reaches_beyond_the_keys_is_refused(tmp_path):
@@ -105,4 +105,4 @@ def test_a_rule_that_reaches_beyond_the_keys_is_refused(tmp_path):
     content["rotary"][0]["first_channel"] = 6
     (tmp_path / "manifest.json").write_bytes(Manifest(**content).to_json())
     with pytest.raises(RecordingError, match=r"rotary rule of .* does not fit its keys"):
-        Recording(tmp_path)
+        RecordingReader(tmp_path)

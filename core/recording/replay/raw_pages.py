@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from kvfill.core.recording.reader import Recording
-from kvfill.core.recording.stitching import Stitching
-from kvfill.core.recording.watch import WatchedFile
+from kvfill.core.recording.reader import RecordingReader
+from kvfill.core.recording.replay.stitching import Stitching
+from kvfill.core.recording.replay.watch import WatchedFile
 
 
 class RawPages(list[torch.Tensor]):
@@ -14,7 +14,7 @@ class RawPages(list[torch.Tensor]):
 
     def __init__(
         self,
-        recording: Recording,
+        recording: RecordingReader,
         rank: int,
         names: Sequence[str],
         verify: bool,

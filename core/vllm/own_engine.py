@@ -22,7 +22,7 @@ from kvfill.core.recording.manifest import PageFile, RankLayers
 from kvfill.core.vllm.connector import KVFillConnector
 from kvfill.core.vllm.identity import identity
 from kvfill.core.vllm.layers import worker_rank
-from kvfill.core.vllm.real_prefill import parse_offline_config
+from kvfill.core.vllm.real_prefill import parse_config_or_prefill
 from kvfill.core.vllm.recorder import Chunk, PromptRecorder, chunk_of, recorded_layers
 from kvfill.core.vllm.scheduler import ConnectorScheduler, FillMetadata
 from kvfill.core.vllm.worker import ConnectorWorker
@@ -50,7 +50,7 @@ class CacheDescription(NamedTuple):
     layers: RankLayers
 
 
-class OfflineConnector(KVFillConnector):
+class OwnEngineConnector(KVFillConnector):
     """Its own methods are called only while no request is in the engine."""
 
     def __init__(
@@ -65,7 +65,7 @@ class OfflineConnector(KVFillConnector):
 
     @classmethod
     def read_config(cls, extra_config: object) -> FillConfig:
-        return parse_offline_config(extra_config)
+        return parse_config_or_prefill(extra_config)
 
     def advise_on_strategy(self) -> None:
         """A measurement's result has advice of its own."""
@@ -125,10 +125,10 @@ class OfflineConnector(KVFillConnector):
 
 
 # Some models admit a connector only under the built-in one's name.
-DecodeBenchConnector = OfflineConnector
+DecodeBenchConnector = OwnEngineConnector
 
 
-def offline_transfer_config(strategy: object) -> KVTransferConfig:
+def own_engine_transfer_config(strategy: object) -> KVTransferConfig:
     return KVTransferConfig(
         kv_connector="DecodeBenchConnector",
         kv_connector_module_path=__name__,
@@ -150,7 +150,7 @@ class Reply(Generic[Value]):
         return cast(Value, self.value)
 
 
-def call_connector(worker: WorkerBase, call: Callable[[OfflineConnector], Value]) -> Reply[Value]:
+def call_connector(worker: WorkerBase, call: Callable[[OwnEngineConnector], Value]) -> Reply[Value]:
     """Runs in a worker."""
     try:
         return Reply(call(get_kv_transfer_group()))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvfill.core.recording.stitching import Stitching
+from kvfill.core.recording.replay.stitching import Stitching
 
 # Unrelated texts share a few tokens too.
 LEAST_SHARED_TOKENS = 8
