@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
@@ -38,13 +39,25 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     if args.prompts:
-        file = read_prompt_file(args.prompts, PromptOptions.model_validate(vars(args)))
-        count = file.count()
-        found = {"format": file.format, "prompts": count}
-        print(json.dumps(found) if args.json else one_line(file.summary(count)))
+        _check_prompts(args)
     else:
         config = json.dumps(_transfer_config(args.config), default=str)
         print(config if args.json else f"--kv-transfer-config {shlex.quote(config)}")
+
+
+def _check_prompts(args: Namespace) -> None:
+    from kvfill.measure.workload.trace import describe_file
+
+    file = read_prompt_file(args.prompts, PromptOptions.model_validate(vars(args)))
+    found, lines = describe_file(file)
+    if args.time_field and file.clock.question:
+        raise KVFillError(f"{file.path}: {file.clock.question}")
+    if args.json:
+        print(json.dumps({"format": file.format, **found._asdict()}))
+        if file.clock.question:
+            print(one_line(f"kvfill: {file.clock.question}"), file=sys.stderr)
+    else:
+        print("\n".join(map(one_line, lines)))
 
 
 def _transfer_config(given: str) -> dict[str, Any]:

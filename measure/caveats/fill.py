@@ -40,6 +40,11 @@ class FillKind(Kind):
         "The mix leaves out {share:.2%} of the decoding in {file}: in {requests}, the context "
         "passes {longest} tokens, the most that --max-model-len leaves room for."
     )
+    SHARING_LEFT_OUT = (
+        "In {file}, {share:.0%} of the prompts' tokens repeat the start of an earlier request. "
+        "Here each request has its own, so a server with prefix caching may need less cache. "
+        "`kvfill size` shares them as the trace does."
+    )
     PROMPTS_NOT_GROWN = (
         "The prompts of {file} were sent as they are, with a mean of {sent:.0f} tokens. In a "
         "running server they would have grown to {grown:.0f}."

@@ -12,7 +12,7 @@ from kvfill.errors import KVFillError
 from kvfill.measure.prompts.formats import format_of
 from kvfill.measure.prompts.json_records import read_json, read_json_lines
 from kvfill.measure.prompts.options import FORMAT_NAMES, Format, PromptOptions
-from kvfill.measure.prompts.records import Entry
+from kvfill.measure.prompts.records import Entry, RecordReader
 from kvfill.measure.prompts.source import (
     MAX_BYTES,
     MAX_RECORD_CHARS,
@@ -25,6 +25,7 @@ from kvfill.measure.prompts.tables import read_csv, read_parquet, read_tsv
 from kvfill.text import counted
 
 MAX_PROMPTS = 5_000_000
+MAX_NAMED = 4  # fields of the input, where records differ
 # Running text is read in pieces of up to this many characters, which end with a line.
 PIECE_CHARS = 1 << 20
 MARKUP_SUFFIXES = (".yaml", ".yml", ".xml", ".toml")
@@ -32,7 +33,7 @@ MARKUP_SUFFIXES = (".yaml", ".yml", ".xml", ".toml")
 SIDE_FILES = re.compile(r"(?i)(readme|licen[cs]e|notice)(\.\w+)?|_\w+|dataset_(infos?|dict)\.json")
 
 
-def _read_pieces(source: Source, options: PromptOptions) -> Iterator[Entry]:
+def _read_pieces(source: Source, reader: RecordReader) -> Iterator[Entry]:
     text, has_words = "", False
     for chunk in source.chunks():
         text += chunk
@@ -46,7 +47,7 @@ def _read_pieces(source: Source, options: PromptOptions) -> Iterator[Entry]:
         yield Entry(str(source.path), text=text)
 
 
-READERS: dict[Format, Callable[[Source, PromptOptions], Iterator[Entry]]] = {
+READERS: dict[Format, Callable[[Source, RecordReader], Iterator[Entry]]] = {
     "jsonl": read_json_lines,
     "json": read_json,
     "csv": read_csv,
@@ -62,7 +63,8 @@ class PromptFile:
     def __init__(self, path: Path, options: PromptOptions, count: int | None) -> None:
         self.path, self._options = path, options
         self._formats: dict[Format, None] = {}
-        self._fields: dict[str | None, None] = {}
+        self._reader = RecordReader(options)
+        self.clock = self._reader.clock
         self._files: dict[Path, Format | None] = {path: options.prompt_format}
         self._left_out: list[Path] = []
         if path.is_dir():
@@ -102,25 +104,48 @@ class PromptFile:
         found = f"the lengths of {counted(count, 'request')}"
         line = f"Read {found if self.is_trace else counted(count, 'prompt')} from {self.path} as "
         line += " and ".join(FORMAT_NAMES[each] for each in self._formats)
-        if fields := [f"`{field}`" for field in self._fields if field]:
-            line += f", by {' and '.join(fields)}"
         if self._left_out:
             first = self._left_out[0].relative_to(self.path)
             line += f", and left out {counted(len(self._left_out), 'other file')}, first {first}"
-        return f"{line}."
+        return f"{line}. {self._fields_used()}".strip()
+
+    def _fields_used(self) -> str:
+        reader, clock = self._reader, self.clock
+        if not reader.inputs:
+            return ""
+        sums = [" + ".join(f"`{name}`" for name in names) for names in reader.inputs]
+        parts, missing = [f"Input is {' or '.join(sums[:MAX_NAMED])}"], []
+        if reader.outputs:
+            parts.append(f"output is {' or '.join(f'`{name}`' for name in reader.outputs)}")
+        else:
+            missing.append("output")
+        if clock.field:
+            unit = f", {clock.unit.words}" if clock.unit and not clock.fault else ""
+            parts.append(f"time is `{clock.field}`{unit}")
+        else:
+            missing.append("time")
+        if reader.has_delays:
+            parts.append("a turn with a `delay` follows its session's previous one")
+        words = f"{'; '.join(parts)}."
+        if missing:
+            flags = ", ".join(f"--{role}-field" for role in missing)
+            words += f" No field was found for {' or '.join(missing)} ({flags})."
+        if clock.question:
+            words += f" The times cannot be used: {clock.question}."
+        return words
 
     def _read(self) -> Iterator[Entry]:
         budget, numbers = Budget(self.path, MAX_BYTES), itertools.count(1)
         for path, known in self._files.items():
             with open_source(path, budget) as source:
                 found = known or _format_of_lone_file(source, self._options)
-                for entry in READERS[found](source, self._options):
+                for entry in READERS[found](source, self._reader):
                     if next(numbers) > MAX_PROMPTS:
                         raise KVFillError(
                             f"{self.path} holds too many prompts: the limit is {MAX_PROMPTS:,}; "
                             "--count reads only its start"
                         )
-                    self._formats[found] = self._fields[entry.field] = None
+                    self._formats[found] = None
                     yield entry
 
 
@@ -191,7 +216,7 @@ def _files_in(folder: Path, options: PromptOptions) -> tuple[dict[Path, Format |
 def _has_prompt(path: Path, found: Format, options: PromptOptions) -> bool:
     try:
         with open_source(path, Budget(path, MAX_BYTES)) as source:
-            first = next(READERS[found](source, options), None)
+            first = next(READERS[found](source, RecordReader(options)), None)
     except KVFillError:
         return found != "json"  # Any other format is a shard, though a broken one.
     return first is not None and (found != "json" or first.field is not None)

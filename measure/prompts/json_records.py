@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvfill.errors import KVFillError
+from kvfill.measure.prompts.fields import NESTS, field_name, is_prompt_field
 from kvfill.measure.prompts.options import PromptOptions
-from kvfill.measure.prompts.records import Entry, entry_of, field_name, prompt_fields
+from kvfill.measure.prompts.records import Entry, RecordReader, is_session
 from kvfill.measure.prompts.source import HEAD_CHARS, MAX_RECORD_CHARS, Source, too_long
 from kvfill.text import parse_json, without_repeats
 
@@ -15,16 +16,18 @@ DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
 BLANK = re.compile(r"[\s\ufeff]*")  # Joined files keep their BOMs.
 # An error this near to the end of what has been read may only be a word that is cut in two.
 LONGEST_WORD = len("-Infinity")
+# Before `requests`, they show that it is one session's, and no wrapped list of records.
+SESSION_KEYS = {"block_size", "hash_id_scope"}
 
 
-def read_json_lines(source: Source, options: PromptOptions) -> Iterator[Entry]:
+def read_json_lines(source: Source, reader: RecordReader) -> Iterator[Entry]:
     for number, line in enumerate(source.lines(), 1):
         if line := line.removeprefix("\ufeff").strip():
             where = f"{source.path}, line {number}"
-            yield entry_of(parse_json(line, where), where, options)
+            yield from reader.entries(parse_json(line, where), where)
 
 
-def read_json(source: Source, options: PromptOptions) -> Iterator[Entry]:
+def read_json(source: Source, reader: RecordReader) -> Iterator[Entry]:
     """An array, an object that wraps one, or one record; or several of those, as `jq` prints."""
     cursor = _Cursor(source)
     while start := cursor.peek():
@@ -32,11 +35,11 @@ def read_json(source: Source, options: PromptOptions) -> Iterator[Entry]:
         if start == "[" and not re.match(r'\[\s*(\d|\{\s*"role")', cursor.ahead()):
             records = cursor.items()
         elif start == "{":
-            records = _unwrapped(cursor, prompt_fields(options))
+            records = _unwrapped(cursor, reader.options)
         else:
             records = iter([(where, cursor.value())])
         for where, record in records:
-            yield entry_of(record, where, options)
+            yield from reader.entries(record, where)
 
 
 class _DoesNotFit(KVFillError):
@@ -124,7 +127,7 @@ class _Cursor:
         return bool(more)
 
 
-def _unwrapped(cursor: _Cursor, known: tuple[str, ...]) -> Iterator[tuple[str, object]]:
+def _unwrapped(cursor: _Cursor, options: PromptOptions) -> Iterator[tuple[str, object]]:
     """An object's records: itself if it has a prompt's field, or else those of its one list."""
     where = cursor.where()
     fields: dict[str, Any] = {}
@@ -136,7 +139,8 @@ def _unwrapped(cursor: _Cursor, known: tuple[str, ...]) -> Iterator[tuple[str, o
         if (key := cursor.value()) in fields:
             raise KVFillError(f"{where}: the key {key!r} is given twice")
         cursor.take(":")
-        has_prompt |= field_name(key) in known
+        has_prompt |= is_prompt_field(key, options)
+        has_prompt |= field_name(key) == "requests" and not SESSION_KEYS.isdisjoint(fields)
         if has_prompt or cursor.peek() != "[":
             fields[key] = cursor.value()
             continue
@@ -147,11 +151,12 @@ def _unwrapped(cursor: _Cursor, known: tuple[str, ...]) -> Iterator[tuple[str, o
             if len(streamed) > 1:
                 break
             yield from cursor.items()
-    lists = streamed + [key for key, value in fields.items() if _holds_records(value, known)]
+    has_prompt |= is_session(fields) or _has_usage(fields, options)
+    lists = streamed + [key for key, value in fields.items() if _holds_records(value, options)]
     if not lists and not has_prompt:
         lists = [key for key, value in fields.items() if isinstance(value, list) and value]
     if has_prompt:
-        lists = streamed and [*streamed, *(key for key in fields if field_name(key) in known)]
+        lists = streamed and [*streamed, *(key for key in fields if is_prompt_field(key, options))]
     if len(lists) > 1:
         raise KVFillError(
             f"{where}: the prompts could be in {' or '.join(map(repr, lists[:5]))}; "
@@ -164,6 +169,17 @@ def _unwrapped(cursor: _Cursor, known: tuple[str, ...]) -> Iterator[tuple[str, o
             yield f"{where}, item {number}", record
 
 
-def _holds_records(value: object, known: tuple[str, ...]) -> bool:
+def _holds_records(value: object, options: PromptOptions) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and any(field_name(key) in known for key in first)
+    return isinstance(first, dict) and (
+        any(is_prompt_field(key, options) for key in first) or _has_usage(first, options)
+    )
+
+
+def _has_usage(record: dict[str, Any], options: PromptOptions) -> bool:
+    """As a response has, beside its list of choices."""
+    nests = [value for key, value in record.items() if field_name(key) in NESTS]
+    return any(
+        isinstance(nest, dict) and any(is_prompt_field(key, options) for key in nest)
+        for nest in nests
+    )

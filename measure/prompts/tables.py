@@ -4,25 +4,21 @@ import csv
 import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kvfill.errors import KVFillError
+from kvfill.measure.prompts.fields import field_name, is_prompt_field, no_prompt_field
 from kvfill.measure.prompts.options import PromptOptions
-from kvfill.measure.prompts.records import (
-    PROMPT_LENGTHS,
-    Entry,
-    entry_of,
-    field_name,
-    no_prompt_field,
-    prompt_fields,
-)
+from kvfill.measure.prompts.records import Entry, RecordReader
 from kvfill.measure.prompts.source import MAX_RECORD_CHARS, Source, too_long
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 10
 PARQUET_BATCH_ROWS = 64
+TOTALS = ("total", "grand total", "grand_total", "sum")
 
 
 class Header(NamedTuple):
@@ -43,12 +39,11 @@ def first_rows(head: str, delimiter: str, count: int) -> list[list[str]]:
 
 def find_header(head: str, options: PromptOptions, delimiters: str = DELIMITERS) -> Header | None:
     """The first row that names a prompt's column. Spreadsheets often have a title above it."""
-    known = prompt_fields(options)
     found = [
         Header(cells, row, delimiter, False)
         for delimiter in delimiters
         for row, cells in enumerate(first_rows(head, delimiter, MAX_TITLE_ROWS + 1))
-        if any(field_name(cell) in known for cell in cells)
+        if any(is_prompt_field(cell, options) for cell in cells)
     ]
     if not found:
         return None
@@ -59,15 +54,16 @@ def find_header(head: str, options: PromptOptions, delimiters: str = DELIMITERS)
     return header._replace(is_padded=as_written[1:] != header.cells[1:])
 
 
-def read_csv(source: Source, options: PromptOptions) -> Iterator[Entry]:
-    return _read_rows(source, options, DELIMITERS)
+def read_csv(source: Source, reader: RecordReader) -> Iterator[Entry]:
+    return _read_rows(source, reader, DELIMITERS)
 
 
-def read_tsv(source: Source, options: PromptOptions) -> Iterator[Entry]:
-    return _read_rows(source, options, f"\t{DELIMITERS}")
+def read_tsv(source: Source, reader: RecordReader) -> Iterator[Entry]:
+    return _read_rows(source, reader, f"\t{DELIMITERS}")
 
 
-def _read_rows(source: Source, options: PromptOptions, delimiters: str) -> Iterator[Entry]:
+def _read_rows(source: Source, reader: RecordReader, delimiters: str) -> Iterator[Entry]:
+    options = reader.options
     if not source.head.strip():
         return
     if not (header := find_header(source.head, options, delimiters)):
@@ -75,8 +71,9 @@ def _read_rows(source: Source, options: PromptOptions, delimiters: str) -> Itera
         cells = [cell.strip(' "') for cell in re.split(f"[{DELIMITERS}]", first_line)]
         raise no_prompt_field(f"{source.path}, its header", cells, options)
     names = [field_name(cell) for cell in header.cells]
-    if repeated := [name for name in prompt_fields(options) if names.count(name) > 1]:
-        raise KVFillError(f"{source.path}: the column {repeated[0]!r} is given twice")
+    for name, count in Counter(names).items():
+        if count > 1 and reader.uses(name):
+            raise KVFillError(f"{source.path}: the column {name!r} is given twice")
     width = max(index for index, name in enumerate(names, 1) if name)
     rows = _reader(source.lines(), header.delimiter, skipinitialspace=header.is_padded, strict=True)
     where = f"{source.path}, line 1"
@@ -89,7 +86,7 @@ def _read_rows(source: Source, options: PromptOptions, delimiters: str) -> Itera
                         f"{where}: {len(cells)} cells under a header of {width}; "
                         f"put text that holds {header.delimiter!r} in double quotes"
                     )
-                yield _entry_of_row(names, cells, where, options)
+                yield _entry_of_row(names, cells, where, reader)
             where = f"{source.path}, line {rows.line_num + 1}"
     except csv.Error as error:
         if "field limit" in str(error):
@@ -99,11 +96,11 @@ def _read_rows(source: Source, options: PromptOptions, delimiters: str) -> Itera
         ) from None
 
 
-def _entry_of_row(names: list[str], cells: list[str], where: str, options: PromptOptions) -> Entry:
+def _entry_of_row(names: list[str], cells: list[str], where: str, reader: RecordReader) -> Entry:
     row = {name: cell or None for name, cell in itertools.zip_longest(names, cells) if name}
-    entry = entry_of(row, where, options, is_row=True)
+    [entry] = reader.entries(row, where, is_row=True)
     # It would be taken for one very long request.
-    if entry.field in PROMPT_LENGTHS and field_name(cells[0]) in ("total", "grand_total", "sum"):
+    if entry.is_length_only and cells[0].strip().lower() in TOTALS:
         raise KVFillError(f"{where}: a row of totals is no request; delete it")
     return entry
 
@@ -113,7 +110,7 @@ def _reader(lines: Iterable[str], delimiter: str, **dialect: Any) -> Any:
     return csv.reader(lines, delimiter=delimiter, **dialect)
 
 
-def read_parquet(source: Source, options: PromptOptions) -> Iterator[Entry]:
+def read_parquet(source: Source, reader: RecordReader) -> Iterator[Entry]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -134,7 +131,7 @@ def read_parquet(source: Source, options: PromptOptions) -> Iterator[Entry]:
                     raise too_long(f"{source.path}, row {next(numbers) + index}")
             for row, number in zip(batch.to_pylist(), numbers, strict=False):
                 record = {name: _without_nulls(value) for name, value in row.items()}
-                yield entry_of(record, f"{source.path}, row {number}", options)
+                yield from reader.entries(record, f"{source.path}, row {number}")
     except pyarrow.ArrowException as error:
         raise KVFillError(f"{source.path} is not valid Parquet: {error}") from None
 

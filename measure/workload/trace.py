@@ -5,7 +5,7 @@ import random
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +16,22 @@ from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.prompts.files import PromptFile
 from kvfill.measure.prompts.records import Entry
 from kvfill.measure.workload.lengths import MEAN_TOLERANCE, Mix, RealPrompts, Traffic, decode_steps
+from kvfill.measure.workload.sharing import sharing_of
+from kvfill.measure.workload.trace_table import UNKNOWN, Trace, decoding_requests, read_trace
 from kvfill.text import counted
 
 # Of a data set, only this many are kept and tokenized. A trace is used whole.
 SAMPLE_SIZE = 2048
-UNKNOWN = -1
+LEAST_SHARED = 0.01
+SHARING_REQUESTS, SHARING_IDS = 50_000, 2_000_000
 Tokenizer: TypeAlias = Callable[[Sequence[Entry]], Iterable[list[int]]]
+
+
+class Description(NamedTuple):
+    prompts: int
+    mean_input_tokens: float | None = None  # of a request's whole context, cached parts included
+    mean_output_tokens: float | None = None
+    requests_per_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Requests:
     prompt_lens: NDArray[np.int64]
     output_lens: NDArray[np.int64] | None
     prompts: Sequence[Sequence[int]] | None
+    shared: float = 0.0  # the share of the prompts' tokens that repeat an earlier one's start
 
     def mix(self, longest: int, kv_is_real: bool, stitches: bool) -> Mix:
         """`longest` is the longest context that can be measured."""
@@ -42,6 +53,8 @@ class Requests:
         steps = np.ones_like(self.prompt_lens) if self.output_lens is None else self.output_lens
         contexts = decode_steps(self.prompt_lens[fits], steps[fits], longest)
         caveats = []
+        if self.shared >= LEAST_SHARED:
+            caveats.append(FillKind.SHARING_LEFT_OUT(file=self.name, share=self.shared))
         if lost := 1 - contexts.weights.sum() / steps.sum():
             count = np.count_nonzero(self.prompt_lens + steps - 1 > longest)
             requests = counted(int(count), "request")
@@ -72,43 +85,76 @@ def read_requests(
 
     entries = itertools.islice(file.entries, count)
     prompts: list[Sequence[int]] | None = None
-    prompt_lens, output_lens = array("q"), array("q")
     if file.is_trace:
-        for entry in entries:
-            if entry.prompt_len is None:
-                raise KVFillError(f"{entry.where}: it holds text, and the first only a length")
-            prompt_lens.append(entry.prompt_len)
-            output_lens.append(UNKNOWN if entry.output_len is None else entry.output_len)
-        say(file.summary(len(prompt_lens)))
+        trace = read_trace(file, entries, say)
+        say(file.summary(len(trace)))
     else:
-        sample, total = _sample(entries)
+        sample, total = sample_of(entries)
         say(file.summary(total))
         if total > len(sample):
             say(f"A random sample of {len(sample)} stands for them.")
+        if any(entry.is_addition for entry in sample):
+            say("Each turn of a session counts by itself here. `kvfill size` adds them up.")
         prompts = [array("i", tokens) for tokens in tokenize(sample)]
-        prompt_lens.extend(map(len, prompts))
-        output_lens.extend(UNKNOWN if e.output_len is None else e.output_len for e in sample)
-
-    inputs, outputs = np.array(prompt_lens), np.array(output_lens)
-    decodes = (inputs >= 2) & (outputs != 0)
-    if not decodes.any():
-        raise KVFillError(f"{file.path} holds no request with a prompt of 2 tokens and an output")
-    if idle := int(np.count_nonzero(~decodes)):
-        say(f"Left out {counted(idle, 'request')} with no output, or a prompt under two tokens.")
-    inputs, outputs = inputs[decodes], outputs[decodes]
-    is_known = outputs != UNKNOWN
-    if is_known.any() and not is_known.all():
-        outputs[~is_known] = mean = round(outputs[is_known].mean())
-        say(f"Those with no output length count with the others' mean, {mean}.")
+        lengths = [
+            Entry(entry.where, prompt_len=len(prompt), output_len=entry.output_len)
+            for entry, prompt in zip(sample, prompts, strict=True)
+        ]
+        trace = read_trace(file, lengths, say)
+    if file.clock.field:
+        say("A steady batch has no arrival times. `kvfill size` replays them, with their bursts.")
+    decodes = decoding_requests(trace, say)
     return Requests(
-        name=file.path.name or str(file.path),
-        prompt_lens=inputs,
-        output_lens=outputs if is_known.any() else None,
+        name=trace.name,
+        prompt_lens=trace.requests["prompt_len"][decodes],
+        output_lens=trace.requests["output_len"][decodes] if trace.has_outputs else None,
         prompts=prompts and list(itertools.compress(prompts, decodes)),
+        shared=_shared_share(trace),
     )
 
 
-def _sample(entries: Iterable[Entry]) -> tuple[list[Entry], int]:
+def describe_file(file: PromptFile) -> tuple[Description, list[str]]:
+    """What can be known of it without a tokenizer, as figures and as sentences."""
+    if file.is_corpus:
+        count = file.count()
+        return Description(count), [file.summary(count)]
+    has_text = False
+
+    def with_lengths(entry: Entry) -> Entry:
+        nonlocal has_text
+        if entry.prompt_len is None:
+            has_text, entry.prompt_len = True, 0
+        return entry
+
+    lines: list[str] = []
+    trace = read_trace(file, map(with_lengths, file.entries), lines.append)
+    outputs = trace.requests["output_len"][trace.requests["output_len"] != UNKNOWN]
+    found = Description(
+        prompts=len(trace),
+        mean_input_tokens=None if has_text else float(trace.requests["prompt_len"].mean()),
+        mean_output_tokens=float(outputs.mean()) if len(outputs) else None,
+        requests_per_s=trace.requests_per_s(),
+    )
+    means = zip(found[1:3], ("input", "output"), strict=True)
+    if known := [f"{mean:,.0f} tokens of {what}" for mean, what in means if mean is not None]:
+        lines.append(f"A request has a mean of {' and '.join(known)}.")
+    if found.requests_per_s:
+        waits = not np.isnan(trace.requests["delay"]).all()
+        unless = ", if turns take no time to decode" if waits else ""
+        lines.append(f"They arrive at a mean of {found.requests_per_s:.3g} a second{unless}.")
+    elif trace.time_fault and not file.clock.question:
+        lines.append(f"The times cannot be used: {trace.time_fault}.")
+    return found, [file.summary(len(trace)), *lines]
+
+
+def _shared_share(trace: Trace) -> float:
+    """The start of a long trace stands for all of it."""
+    work = np.cumsum(trace.requests["num_ids"][:SHARING_REQUESTS])
+    start = trace.take(slice(int(np.searchsorted(work, SHARING_IDS)) + 1))
+    return float(sharing_of(start).tokens.sum() / max(1, start.requests["prompt_len"].sum()))
+
+
+def sample_of(entries: Iterable[Entry]) -> tuple[list[Entry], int]:
     """In one pass, each entry as likely as any other. Also returns how many there were."""
     draw = random.Random(0)
     sample: list[Entry] = []

@@ -110,7 +110,7 @@ def test_check_says_what_it_found_with_neither_torch_nor_vllm(capsys):
     code = "import sys; sys.modules.update(torch=None, vllm=None); import kvfill.cli.main as m"
     command = [sys.executable, "-c", f"{code}; m.main()", "check", "--json"]
     printed = subprocess.check_output([*command, "--prompts", DATA / "table.csv"])
-    assert json.loads(printed) == {"format": "csv", "prompts": 3}
+    assert json.loads(printed).items() >= {"format": "csv", "prompts": 3}.items()
 
 
 @pytest.mark.parametrize("command", [["record", "--out", "out"], ["compare"]])
