@@ -53,7 +53,7 @@ class DraftEvent(NamedTuple):
 
 
 class DeviceEvent(NamedTuple):
-    """A decode step's time on the device, and when the engine reported it."""
+    """A decode step's time on the device, and when the worker began it."""
 
     time: float
     step_ms: float
@@ -65,6 +65,7 @@ class Run:
 
     token_ids: list[list[int]]  # of each request; empty where a server was not asked for them
     timeline: Timeline
+    sent_at: float = 0.0  # the timeline's zero, by `perf_counter`
     drafts: list[DraftEvent] = field(default_factory=list)
     device_steps: list[DeviceEvent] = field(default_factory=list)
     prefilled_tokens: int = 0

@@ -10,10 +10,19 @@ class EngineKind(Kind):
     FORCED_ROUTING = "vLLM forces the routing to experts ({routing}), whatever the cache holds."
     MEANINGLESS_ROUTING = (
         "With dummy weights the routing to experts is meaningless, and so is the time spent in "
-        "them. VLLM_MOE_ROUTING_SIMULATION_STRATEGY=uniform_random spreads it evenly."
+        "them. On a GPU, VLLM_MOE_ROUTING_SIMULATION_STRATEGY=uniform_random spreads it evenly."
+    )
+    EVEN_ROUTING = (
+        "With dummy weights the model's routing to experts is meaningless, so tokens were spread "
+        "over them evenly. Real traffic is less even. VLLM_MOE_ROUTING_SIMULATION_STRATEGY "
+        "chooses otherwise, and turns this off if it is empty."
+    )
+    PAST_CUDA_GRAPHS = (
+        "the batch is past the largest CUDA graph, which holds {largest}, so its steps are "
+        "launched kernel by kernel, and can be far slower: raise {flag}"
     )
     EXPERTS_UNCOUNTED = (
-        "Experts were not counted: CUDA graphs hide them. Run again with --enforce-eager."
+        "Experts were not counted: this model's layers choose them out of the probe's sight."
     )
     LOGITS_UNCHECKED = (
         "Logits were not checked: this engine computes them out of the probe's sight."

@@ -2,15 +2,46 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    import torch
+    from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.engine.llm_engine import LLMEngine
 
 # The method of an MoE layer in which every kernel is handed the router's logits.
 APPLY_EXPERTS = "_apply_quant_method"
+# The two calls that a worker gets in a step. The second samples, and drafts.
+STEP_BEGINS, STEP_ENDS = "execute_model", "sample_tokens"
+# What chooses a step's graph in each model runner, and what it tests to know that it has any.
+GRAPH_DISPATCHERS = (
+    ("vllm.v1.worker.gpu.cudagraph_utils", "CudaGraphManager", "_graphs_captured"),
+    ("vllm.v1.cudagraph_dispatcher", "CudagraphDispatcher", "keys_initialized"),  # only in 0.32
+)
+# The settings that fix the graphs' sizes. While one is given, only it can raise them.
+GRAPH_SIZE_SETTINGS = (
+    "decode_cudagraph_capture_request_sizes",
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+)
+
+
+class GraphSizes(NamedTuple):
+    """The largest graph of each kind, and the flag that raises it."""
+
+    decode_requests: int
+    decode_flag: str
+    mixed_tokens: int
+    mixed_flag: str
 
 
 def engine_core_of(engine: LLMEngine) -> EngineCore:
@@ -20,3 +51,78 @@ def engine_core_of(engine: LLMEngine) -> EngineCore:
 
 def flags_of(parser: FlexibleArgumentParser) -> set[str]:
     return set(parser._option_string_actions)
+
+
+def nvml() -> ModuleType:
+    return importlib.import_module("vllm.third_party.pynvml")
+
+
+def given_graph_flag(args: EngineArgs) -> str | None:
+    for name in GRAPH_SIZE_SETTINGS:
+        if getattr(args.compilation_config, name, None):
+            return f"{name} in --compilation-config"
+        if getattr(args, name, None):
+            return f"--{name.replace('_', '-')}"
+    return None
+
+
+def graph_sizes(config: VllmConfig) -> GraphSizes:
+    compilation, per_request = config.compilation_config, config.uniform_decode_query_len
+    most_tokens = compilation.max_cudagraph_capture_size
+    most_requests = config.scheduler_config.max_num_seqs
+    if hasattr(compilation, "decode_cudagraph_capture_request_sizes"):
+        most_tokens = min(most_tokens, compilation.max_decode_cudagraph_capture_tokens or math.inf)
+        requests = max(compilation.decode_cudagraph_capture_request_sizes or [0])
+        return GraphSizes(
+            min(requests, most_tokens // per_request, most_requests),
+            "-cc.max_decode_cudagraph_capture_requests",
+            max(compilation.prefill_cudagraph_capture_token_sizes or [0]),
+            "-cc.max_prefill_cudagraph_capture_tokens",
+        )
+    # 0.32 has one list of token counts, and rounds each up to whole requests.
+    counts = (math.ceil(tokens / per_request) for tokens in compilation.cudagraph_capture_sizes)
+    limit, flag = min(most_tokens // per_request, most_requests), "--max-cudagraph-capture-size"
+    return GraphSizes(max((n for n in counts if n <= limit), default=0), flag, most_tokens, flag)
+
+
+@contextmanager
+def without_cuda_graphs() -> Iterator[None]:
+    """Every step of this process then runs as one does that is past the largest graph.
+
+    So do a drafter's, whose graphs expect the padding of its target's.
+    """
+    with ExitStack() as restore:
+        for module, name, has_graphs in GRAPH_DISPATCHERS:
+            if importlib.util.find_spec(module):
+                dispatcher = getattr(importlib.import_module(module), name)
+                eager = _finding_no_graph(dispatcher.dispatch, has_graphs)
+                restore.enter_context(replaced(dispatcher, "dispatch", eager))
+        yield
+
+
+def _finding_no_graph(dispatch: Callable[..., Any], has_graphs: str) -> Callable[..., Any]:
+    def eager(dispatcher: object, *args: Any, **kwargs: Any) -> Any:
+        with replaced(dispatcher, has_graphs, False):
+            return dispatch(dispatcher, *args, **kwargs)
+
+    return eager
+
+
+@contextmanager
+def uncompiled(model: torch.nn.Module) -> Iterator[None]:
+    """The model then runs its Python, and not what torch.compile made of it."""
+    with ExitStack() as restore:
+        for module in model.modules():
+            if hasattr(module, "do_not_compile"):
+                restore.enter_context(replaced(module, "do_not_compile", True))
+        yield
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

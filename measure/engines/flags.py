@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from kvfill.core.vllm.realism import why_values_matter
 from kvfill.core.vllm.requirement import require_vllm
 from kvfill.errors import KVFillError
+from kvfill.measure.engines.compat import given_graph_flag
 from kvfill.measure.engines.serve_flags import parse_serve_flags
 from kvfill.text import first_problem
 
@@ -67,6 +68,7 @@ class EngineFlags:
         self.chat, self.server_words = parsed.chat, parsed.server_words
         if self.args.kv_transfer_config is not None:
             raise KVFillError("--kv-transfer-config is set by kvfill; choose with --strategy")
+        self.graph_flag = given_graph_flag(self.args)
         self.num_ranks: int = self.args.data_parallel_size
         if one_rank:
             self._drop_data_parallel()

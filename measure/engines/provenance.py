@@ -20,6 +20,7 @@ import kvfill
 from kvfill.core.vllm.realism import has_dummy_weights
 from kvfill.measure.backend import EngineInfo
 from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.graphs import GraphLimit, graph_limit
 from kvfill.measure.results.models import Provenance
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class WorkerInfo(NamedTuple):
     accelerator: str | None
     attention_backends: set[str]
     cuda_graph_mode: str  # A worker lowers it to what its attention backends support.
+    graph_limit: GraphLimit | None = None
+    uuid: str | None = None  # of its GPU
 
 
 def engine_info(
@@ -102,15 +105,17 @@ def describe_worker(worker: WorkerBase) -> WorkerInfo:
 def describe_device(device: torch.device, config: VllmConfig) -> WorkerInfo:
     """`config` is the worker's own."""
     compilation = config.compilation_config
-    accelerator = None if device.type == "cpu" else device.type
+    accelerator, is_gpu = None if device.type == "cpu" else device.type, device.type == "cuda"
     return WorkerInfo(
-        accelerator=torch.cuda.get_device_name(device) if device.type == "cuda" else accelerator,
+        accelerator=torch.cuda.get_device_name(device) if is_gpu else accelerator,
         attention_backends={
             layer.get_attn_backend().get_name()
             for layer in compilation.static_forward_context.values()
             if hasattr(layer, "get_attn_backend")
         },
         cuda_graph_mode=str(compilation.cudagraph_mode),
+        graph_limit=graph_limit(config),
+        uuid=str(torch.cuda.get_device_properties(device).uuid) if is_gpu else None,
     )
 
 

@@ -48,9 +48,12 @@ class Capacity:
             scheduling.max_num_batched_tokens,
             self._scheduler.max_num_scheduled_tokens,
         )
+        # Each stage has a part of the batch in hand, and the budgets are of one such part.
+        stages = self._config.parallel_config.pipeline_parallel_size
+        slots = self._tokens_per_step + draft_slots
         return {
-            "--max-num-batched-tokens": input_budget // (self._tokens_per_step + draft_slots),
-            "--max-num-scheduled-tokens": budget // self._tokens_per_step,
+            "--max-num-batched-tokens": input_budget // slots * stages,
+            "--max-num-scheduled-tokens": budget // self._tokens_per_step * stages,
             "--max-num-seqs": scheduling.max_num_seqs,
             "--max-num-active-seqs": self._scheduler.max_num_active_reqs,
         }

@@ -5,8 +5,10 @@ A server's front end processes the outputs in another process, so here that is n
 
 from __future__ import annotations
 
+import gc
 import itertools
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter
@@ -20,6 +22,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from kvfill.core.vllm.own_engine import (
     OwnEngineConnector,
+    Reply,
     call_connector,
     own_engine_transfer_config,
 )
@@ -27,8 +30,11 @@ from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.backend import BatchShape, Run
 from kvfill.measure.caveats import Caveat
+from kvfill.measure.engines.cards import Cards
 from kvfill.measure.engines.compat import engine_core_of
 from kvfill.measure.engines.flags import EngineFlags, cause_of
+from kvfill.measure.engines.graphs import Graphs
+from kvfill.measure.engines.local import step_timer
 from kvfill.measure.engines.local.capacity import Capacity
 from kvfill.measure.engines.local.step_log import StepLog
 from kvfill.measure.engines.provenance import describe_engine, describe_worker, engine_info
@@ -49,6 +55,7 @@ TOP_LOGPROBS = 5
 WRITING_TEMPERATURE, WRITING_TOP_K = 0.9, 40
 # Steps in a row with requests waiting and none running, after which none ever will.
 STALLED_STEPS = 100
+GREEDY: Mapping[str, float] = {"temperature": 0}
 
 
 class InProcessEngine:
@@ -62,7 +69,16 @@ class InProcessEngine:
         on_progress: OnProgress,
     ) -> None:
         flags.args.disable_log_stats = False
-        flags.args.kv_transfer_config = own_engine_transfer_config(strategy)
+        flags.args.cudagraph_metrics = True  # Each step then tells whether it ran in a graph.
+        self.sampling = GREEDY  # of `run`
+        self._flags, self._first_strategy = flags, strategy
+        self._announcer = Announcer(warnings, on_progress)
+        self._serial = itertools.count()
+        self._start()
+
+    def _start(self) -> None:
+        flags = self._flags
+        flags.args.kv_transfer_config = own_engine_transfer_config(self._first_strategy)
         # With the defaults of `vllm serve`.
         self._llm = LLMEngine.from_engine_args(flags.args, UsageContext.OPENAI_API_SERVER)
         self._core = engine_core_of(self._llm)
@@ -76,10 +92,31 @@ class InProcessEngine:
             self.scheduler.num_spec_tokens,
         )
         self._capacity = Capacity(self.scheduler)
-        self.sampling: Mapping[str, float] = {"temperature": 0}  # of `run`
-        self._flags = flags
-        self._announcer = Announcer(warnings, on_progress)
-        self._serial = itertools.count()
+        self._workers = self.on_workers(describe_worker)
+        self._cards = Cards(worker.uuid for worker in self._workers)
+        limits = [worker.graph_limit for worker in self._workers]
+        self._graphs = Graphs(limits, self.config.parallel_config, flags.graph_flag)
+        self._rehearsed: set[int] = set()  # sizes of batch
+
+    @property
+    def is_in_mid_run(self) -> bool:
+        return bool(self.scheduler.has_requests() or self._core.batch_queue)
+
+    def recover(self) -> None:
+        """Starts vLLM again if a failure has left it in the middle of a run, or killed a worker."""
+        if not (self.is_in_mid_run or getattr(self._core.model_executor, "is_failed", False)):
+            return
+        self.shutdown()
+        del self._core, self.scheduler, self.connector, self._capacity, self.config
+        self._llm = None
+        gc.collect()  # The new one needs the old one's memory.
+        try:
+            self._start()
+        except Exception as error:
+            raise EngineError(
+                f"the engine did not start again after a failure: {cause_of(error)}. "
+                "With --strategy random, it makes no real KV"
+            ) from error
 
     def exceeded_limit(self, shape: BatchShape) -> str | None:
         return self._capacity.exceeded_limit(shape)
@@ -94,17 +131,27 @@ class InProcessEngine:
     ) -> Run:
         """`on_steady` hears when the whole batch starts decoding, and when that ends."""
         prompts = list(prompts)  # Making them is no part of the admission.
+        self._rehearse_sampling(prompts)
+        self.on_workers(step_timer.start_timing)
         started = perf_counter()
-        log = StepLog(
-            [self._add(each, output_len, allowed_token_ids, **self.sampling) for each in prompts]
-        )
-        was_steady = False
-        for step in self._steps():
+        requests, early_steps = self._admit(prompts, output_len, allowed_token_ids)
+        log, was_steady, reading = StepLog(requests), False, None
+        for step in itertools.chain(early_steps, self._steps()):
             log.add(perf_counter() - started, step)
-            if on_steady and log.is_steady != was_steady:
+            if log.is_steady != was_steady:
                 was_steady = log.is_steady
-                on_steady(was_steady)
-        return log.to_run(self.config.parallel_config.world_size)
+                if not was_steady:  # No later step is timed, and the card is still under load.
+                    reading = self._cards.read()
+                if on_steady:
+                    on_steady(was_steady)
+        steps = self.on_workers(step_timer.stop_timing)[0]
+        run = log.to_run(self.config.parallel_config.world_size)
+        run.sent_at = started
+        if self.config.parallel_config.pipeline_parallel_size == 1:  # A stage sees only its part.
+            run.device_steps = [step._replace(time=step.time - started) for step in steps]
+        run.clock_mhz, run.power_w = reading or (None, None)
+        self._graphs.mark(run)
+        return run
 
     def continue_texts(
         self, openings: Sequence[list[int]], length: int, seeds: range, on_progress: OnProgress
@@ -151,8 +198,7 @@ class InProcessEngine:
 
     def provenance(self) -> Provenance:
         kv_cache_tokens = get_kv_cache_capacity(self.config, self.scheduler.kv_cache_config)[0]
-        workers = self.on_workers(describe_worker)
-        return describe_engine(self.config, self._flags, self.info, workers, kv_cache_tokens)
+        return describe_engine(self.config, self._flags, self.info, self._workers, kv_cache_tokens)
 
     def set_strategy(self, choice: object) -> None:
         self.connector.set_strategy(choice)
@@ -178,15 +224,53 @@ class InProcessEngine:
         **kwargs: Arguments.kwargs,
     ) -> list[Value]:
         # vLLM pickles the function with cloudpickle, but its arguments only with pickle.
-        return list(self._llm.collective_rpc(lambda worker: function(worker, *args, **kwargs)))
+        replies: list[Reply[Value]] = self._llm.collective_rpc(
+            lambda worker: _replied(lambda: function(worker, *args, **kwargs))
+        )
+        return [reply.result() for reply in replies]
 
     def shutdown(self) -> None:
-        self._llm.engine_core.shutdown()
+        if self._llm:
+            self._llm.engine_core.shutdown()
+
+    def _admit(
+        self, prompts: Sequence[list[int]], output_len: int, allowed_token_ids: list[int] | None
+    ) -> tuple[list[Request], list[EngineCoreOutputs]]:
+        """Also the outputs of the turns that this took, none of which waits for a worker.
+
+        Requests that are admitted in one turn pass through a pipeline together for ever, with one
+        stage at work at a time. Arrivals spread over the turns, so each stage gets a share here.
+        """
+        stages = min(self.config.parallel_config.pipeline_parallel_size, len(prompts))
+        requests, steps = {}, []
+        for turn in range(stages):
+            if turn:
+                steps.append(self._llm.engine_core.get_output())
+            for index in range(turn, len(prompts), stages):
+                prompt = prompts[index]
+                requests[index] = self._add(prompt, output_len, allowed_token_ids, **self.sampling)
+        return [requests[index] for index in range(len(prompts))], steps
+
+    def _rehearse_sampling(self, prompts: Sequence[list[int]]) -> None:
+        """A sampler compiles its kernels on first use, and takes others as the batch doubles.
+
+        So a new size of batch first runs untimed, and halves from step to step, to pass the sizes
+        that its admission may. A prompt of one token leaves nothing to fill or to prefill.
+        """
+        if self.sampling == GREEDY or len(prompts) in self._rehearsed:
+            return
+        self._rehearsed.add(len(prompts))
+        tokens_per_step = 1 + self.info.num_speculative_tokens
+        for place, prompt in enumerate(prompts, start=1):
+            steps = (len(prompts) // place).bit_length()
+            self._add(prompt[-1:], 1 + steps * tokens_per_step, None, **self.sampling)
+        for _ in self._steps():
+            pass
 
     def _steps(self) -> Iterator[EngineCoreOutputs]:
         stalled = 0
         # Beyond the last token: a step that is still in flight holds blocks.
-        while self.scheduler.has_requests() or self._core.batch_queue:
+        while self.is_in_mid_run:
             step = self._llm.engine_core.get_output()
             yield step
             stalled = 0 if step.outputs or self.scheduler.running else stalled + 1
@@ -219,6 +303,17 @@ class InProcessEngine:
         )
         self._llm.engine_core.add_request(request)
         return self.scheduler.requests[name]
+
+
+def _replied(call: Callable[[], Value]) -> Reply[Value]:
+    """Runs in a worker. If it raised, the other workers' answers would be read as later ones."""
+    try:
+        return Reply(call())
+    except KVFillError as error:
+        return Reply(error=error)
+    except Exception as error:
+        traceback.print_exc()
+        return Reply(error=EngineError(f"the engine failed: {cause_of(error)}"))
 
 
 @contextmanager

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from kvfill.measure.backend import Run
-from kvfill.measure.engines.compat import APPLY_EXPERTS
+from kvfill.measure.engines.compat import APPLY_EXPERTS, replaced, uncompiled, without_cuda_graphs
 from kvfill.measure.engines.local.engine import InProcessEngine
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Observed(NamedTuple):
 
 
 def run_probed(engine: InProcessEngine, prompts: Sequence[list[int]], output_len: int) -> Probed:
-    engine.on_workers(attach)
+    engine.on_workers(attach, engine.info.is_moe)
     run = engine.run(
         prompts, output_len, on_steady=lambda steady: engine.on_workers(count_experts, steady)
     )
@@ -55,11 +56,16 @@ def run_probed(engine: InProcessEngine, prompts: Sequence[list[int]], output_len
 
 
 class Probe:
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, is_moe: bool, device: torch.device) -> None:
         self.counting_experts = False
         self._non_finite: list[torch.Tensor] = []
         self._routing: list[Routing] = []
-        self._restore: list[Callable[[], None]] = []
+        self._restore = ExitStack()
+        if is_moe:  # A graph replays the experts' kernels without calling their layer.
+            self._restore.enter_context(without_cuda_graphs())
+        # On a GPU that layer is a custom op, which compiled code still calls. Here it is traced.
+        if is_moe and device.type == "cpu":
+            self._restore.enter_context(uncompiled(model))
         self._wrap(model, "compute_logits", self._see_logits)
         # vLLM's own capture of routed experts does not work with every MoE kernel. This is where
         # all of them are handed the router's logits.
@@ -68,8 +74,7 @@ class Probe:
                 self._wrap(module, APPLY_EXPERTS, self._see_routing)
 
     def remove(self) -> Observed:
-        for restore in self._restore:
-            restore()
+        self._restore.close()
         return Observed(
             sum(map(int, self._non_finite)) if self._non_finite else None, self._routing
         )
@@ -84,8 +89,7 @@ class Probe:
             see(owner, result, kwargs)
             return result
 
-        setattr(owner, name, watched)
-        self._restore.append(lambda: setattr(owner, name, original))
+        self._restore.enter_context(replaced(owner, name, watched))
 
     def _see_logits(
         self, model: torch.nn.Module, logits: torch.Tensor | None, kwargs: dict[str, Any]
@@ -104,8 +108,8 @@ class Probe:
             self._routing.append(Routing(len(loads), int(loads.max())))
 
 
-def attach(worker: WorkerBase) -> None:
-    setattr(worker, ATTRIBUTE, Probe(worker.get_model()))
+def attach(worker: WorkerBase, is_moe: bool) -> None:
+    setattr(worker, ATTRIBUTE, Probe(worker.get_model(), is_moe, worker.device))
 
 
 def count_experts(worker: WorkerBase, counting: bool) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from vllm.v1.engine import FinishReason
 
 from kvfill.errors import EngineError
-from kvfill.measure.backend import DeviceEvent, DraftEvent, Run, Timeline
+from kvfill.measure.backend import DraftEvent, Run, Timeline
 
 if TYPE_CHECKING:
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
@@ -31,7 +31,7 @@ class StepLog:
         self._num_cached_tokens: dict[str, int] = {}
         self._last_outputs: list[EngineCoreOutput] = []
         self._drafts: list[DraftEvent] = []
-        self._device_steps: list[DeviceEvent] = []
+        self._graph_modes: list[str] = []  # of the steps in which every request was decoding
         self._counts: Counter[str] = Counter()
         self._first_preempted_at = math.inf
         self._cache_usage: float | None = None
@@ -43,6 +43,7 @@ class StepLog:
         return all_started and not self._last_outputs and self._first_preempted_at == math.inf
 
     def add(self, time: float, step: EngineCoreOutputs) -> None:
+        was_steady = self.is_steady
         for output in step.outputs:
             self._request_ids.append(output.request_id)
             self._num_tokens.append(len(output.new_token_ids))
@@ -55,7 +56,7 @@ class StepLog:
         if self._first_preempted_at == math.inf and self._preemptions():
             self._first_preempted_at = time
         if step.scheduler_stats is not None:
-            self._add_stats(time, step.scheduler_stats)
+            self._add_stats(time, step.scheduler_stats, was_steady)
 
     def to_run(self, num_workers: int) -> Run:
         for output in self._last_outputs:
@@ -77,7 +78,6 @@ class StepLog:
             token_ids=[tokens.tolist() for tokens in np.split(by_request, starts)],
             timeline=timeline,
             drafts=self._drafts,
-            device_steps=self._device_steps,
             prefilled_tokens=sum(
                 max(0, request.num_prompt_tokens - 1 - self._num_cached_tokens[request.request_id])
                 for request in self._requests
@@ -87,12 +87,18 @@ class StepLog:
             fill_ms=self._counts["fill_seconds"] * 1000 / num_workers,
             counts=dict(self._counts),
             cache_usage=self._cache_usage,
+            cuda_graph=self._ran_in_graphs(),
         )
+
+    def _ran_in_graphs(self) -> bool | None:
+        """In most steps: they can differ where the number of drafts does."""
+        modes = self._graph_modes
+        return 2 * modes.count("NONE") < len(modes) if modes else None
 
     def _preemptions(self) -> int:
         return sum([request.num_preemptions for request in self._requests])
 
-    def _add_stats(self, time: float, stats: SchedulerStats) -> None:
+    def _add_stats(self, time: float, stats: SchedulerStats, was_steady: bool) -> None:
         if self._cache_usage is None and self.is_steady:
             self._cache_usage = stats.kv_cache_usage
         if stats.kv_connector_stats:
@@ -100,7 +106,5 @@ class StepLog:
         if drafts := stats.spec_decoding_stats:
             event = DraftEvent(time, drafts.num_draft_tokens, drafts.num_accepted_tokens)
             self._drafts.append(event)
-        # Newer vLLM times its steps with CUDA events, when it is asked to.
-        for step in getattr(stats, "iteration_records", ()):
-            if step.elapsed_ms is not None and not (step.num_ctx_requests or step.is_dummy):
-                self._device_steps.append(DeviceEvent(time, step.elapsed_ms))
+        if stats.cudagraph_stats and was_steady:
+            self._graph_modes.append(stats.cudagraph_stats.runtime_mode)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,9 +20,12 @@ from vllm.usage.usage_lib import UsageContext
 
 from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
+from kvfill.measure.backend import Run
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.config import PATIENT_STALL_SECONDS, DeploymentConfig, StrategyChoice
+from kvfill.measure.engines.cards import Cards, mark_load
 from kvfill.measure.engines.flags import EngineFlags, cause_of
+from kvfill.measure.engines.graphs import Graphs
 from kvfill.measure.engines.provenance import describe_engine, engine_info
 from kvfill.measure.engines.serve_flags import SERVER_FLAGS, split_options
 from kvfill.measure.engines.server import connector
@@ -66,6 +69,16 @@ class LaunchedServer(Server):
         workers = [each.worker for each in connector.read_notes(notes) if each.worker]
         self.workers_per_rank = config.parallel_config.world_size
         self.provenance = describe_engine(config, flags, self.info, workers, self.kv_cache_tokens)
+        self._cards = Cards(worker.uuid for worker in workers)
+        limits = [worker.graph_limit for worker in workers]
+        self._graphs = Graphs(limits, config.parallel_config, flags.graph_flag)
+
+    def run(self, prompts: Iterable[list[int]], output_len: int) -> Run:
+        with self._cards.watched() as readings:
+            run = super().run(prompts, output_len)
+        mark_load(run, readings)
+        self._graphs.mark(run)
+        return run
 
     def caveats(self) -> list[Caveat]:
         noted = connector.read_notes(self._notes)

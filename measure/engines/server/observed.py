@@ -132,6 +132,7 @@ class Observed:
         run = Run(
             token_ids=[answer.token_ids for answer in self._answers],
             timeline=self._timeline,
+            sent_at=self._streams.sent_at,
             prefilled_tokens=self.accounts.prefilled_tokens,
             preemptions=self.accounts.preemptions,
             fidelities=self.accounts.fidelities,

@@ -38,7 +38,7 @@ class Streams:
     def __init__(self, front_ends: FrontEnds, requests: Sequence[Request], together: bool) -> None:
         self._front_ends, self._requests, self._together = front_ends, requests, together
         self._client = front_ends.first
-        self._sent_at = self._heard_at = 0.0
+        self.sent_at = self._heard_at = 0.0
         self._ticks: list[tuple[float, float]] = []  # the time, and the processor time used
         self._reads: dict[int, list[tuple[float, bytes]]] = {}  # of those that have ended
         self._first_ended_at = 0.0
@@ -70,7 +70,7 @@ class Streams:
         return (ticks[-1][1] - ticks[0][1]) / (ticks[-1][0] - ticks[0][0])
 
     async def _run(self, session: aiohttp.ClientSession) -> None:
-        self._sent_at = perf_counter()
+        self.sent_at = perf_counter()
         self._all_started, self._one_ended = asyncio.Event(), asyncio.Event()
         self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         work = [self._read(session, index) for index in range(len(self._requests))]
@@ -104,7 +104,7 @@ class Streams:
         has_started = False
         async with client.open(session, COMPLETIONS, body, headers) as response:
             async for data in response.content.iter_any():
-                now = perf_counter() - self._sent_at
+                now = perf_counter() - self.sent_at
                 reads.append((now, data))
                 if b"data:" in data:  # A comment only keeps the connection alive.
                     self._heard_at = now
@@ -112,7 +112,7 @@ class Streams:
                         has_started = True
                         self._on_start(now)
         if not self._reads:
-            self._first_ended_at = perf_counter() - self._sent_at
+            self._first_ended_at = perf_counter() - self.sent_at
             self._one_ended.set()
         self._reads[index] = reads
 
@@ -125,7 +125,7 @@ class Streams:
             self._all_started.set()
 
     async def _watch(self) -> None:
-        while (now := perf_counter() - self._sent_at) - self._heard_at < self._client.stall_seconds:
+        while (now := perf_counter() - self.sent_at) - self._heard_at < self._client.stall_seconds:
             self._ticks.append((now, thread_time()))
             await asyncio.sleep(TICK_SECONDS)
         raise self._client.stalled("no token")
@@ -134,7 +134,7 @@ class Streams:
         """Just outside the timed steps, since a scrape holds up the front end."""
         await self._all_started.wait()
         self.scrapes.append(await self._front_ends.read_metrics(session))
-        self.scraped_at = perf_counter() - self._sent_at
+        self.scraped_at = perf_counter() - self.sent_at
         await self._one_ended.wait()
         self.scrapes.append(await self._front_ends.read_metrics(session))
         self._is_scraping = False
