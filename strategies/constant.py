@@ -19,7 +19,10 @@ LARGEST = torch.finfo(torch.float32).max
 
 
 class Constant(BankStrategy):
-    """Writes one value everywhere."""
+    """Writes one value everywhere.
+
+    A GPU draws less power on equal values, so it can decode a few percent faster than on real KV.
+    """
 
     name = "constant"
 

@@ -1,4 +1,7 @@
-"""Whether an engine's decode speed depends on what its cache holds."""
+"""Whether what the cache holds decides the work of a step.
+
+Where it does not, the values still move a GPU's power and so its clock, by a few percent.
+"""
 
 from __future__ import annotations
 

@@ -21,6 +21,7 @@ from kvfill.measure.results.provenance import forcing_caveats
 from kvfill.measure.stats.intervals import paired_change
 from kvfill.measure.stats.search import largest_passing
 from kvfill.measure.stats.timer import Timing, first_token_ms, pooled, time_run
+from kvfill.measure.sweep.settling import settled_run
 from kvfill.measure.workload.requests import Workload
 from kvfill.plugins.discovery import PREFILL
 
@@ -97,7 +98,8 @@ class Comparison:
             self._agrees = {name: check.agrees(self._choices[name]) for name in exact}
 
     def _time(self, name: str, prompts: Sequence[list[int]]) -> None:
-        run = self._engine.run(prompts, self._output_len)
+        # A real prefill brings a GPU to its power limit, and a fill would find it rested.
+        run = settled_run(self._engine, prompts, self._output_len)
         if (timing := time_run(run)) is None:
             raise KVFillError(
                 f"with {name}, the prompts never decoded together: raise --output-len or "
@@ -137,6 +139,9 @@ class Comparison:
                 yield from exactness_caveats(name, outcome.agrees_with_prefill)
         if any(outcome.preemptions for outcome in (real, *filled.values())):
             yield TimingKind.PREEMPTED(name="At this --count", preemptions="preemptions")
+        of_runs = (caveat for runs in self._runs.values() for run in runs for caveat in run.caveats)
+        for caveat in of_runs:
+            yield Caveat(kind=caveat.kind, message=f"At this --count, {caveat.message}.")
         yield from forcing_caveats(self._provenance)
 
     def _against(self, name: str, real: Outcome) -> Outcome:

@@ -1,15 +1,16 @@
 """How long a point runs on a GPU, which under load takes a while to reach its power limit."""
 
 import math
+from collections.abc import Sequence
 
-from kvfill.measure.backend import Run
+from kvfill.measure.backend import Backend, Run
 from kvfill.measure.config import (
     MAX_GROWTH_TO_SETTLE,
     MAX_SECONDS_TO_SETTLE,
     SETTLING_SECONDS,
     TIMED_SECONDS,
 )
-from kvfill.measure.stats.timer import Timing, first_token_ms
+from kvfill.measure.stats.timer import Timing, first_token_ms, time_run
 
 
 class Settling:
@@ -32,6 +33,15 @@ class Settling:
     def wants_more(self) -> bool:
         is_short = self._timed_seconds < TIMED_SECONDS
         return self._is_on_gpu and is_short and self._loaded_seconds < MAX_SECONDS_TO_SETTLE
+
+
+def settled_run(backend: Backend, prompts: Sequence[list[int]], output_len: int) -> Run:
+    """The first run of these prompts that counts, or that cannot be timed at all."""
+    settling = Settling(backend.info.is_on_gpu)
+    while True:
+        run = backend.run(prompts, output_len)
+        if (timing := time_run(run)) is None or settling.counts(run, timing):
+            return run
 
 
 def settled_output_len(timing: Timing, output_len: int, context: int, repeats: int) -> int:

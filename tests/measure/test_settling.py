@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 
 from kvfill.measure.config import MAX_PRECISE_REPEATS
+from kvfill.measure.stats.timer import time_run
+from kvfill.measure.sweep.settling import settled_run
 from tests.support.scripted import StepByStep, sweep
 
 
@@ -50,3 +52,9 @@ def test_slow_steps_lose_one_run_and_short_runs_stop_at_the_cap():
     card = Card(100)
     assert (len(sweep(card).points[0].repeat_tpot_ms), card.outputs[1:]) == (3, [32] * 4)
     assert len(sweep(Card(5), output_len=4).points[0].repeat_tpot_ms) == MAX_PRECISE_REPEATS
+
+
+@pytest.mark.parametrize(("is_on_gpu", "step_ms"), [(True, 5.5), (False, 5)])
+def test_a_comparison_times_a_settled_card_too(is_on_gpu, step_ms):
+    run = settled_run(Card(5, is_on_gpu), [[1, 2]], 32)
+    assert time_run(run).step_ms_median == pytest.approx(step_ms)
