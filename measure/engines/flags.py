@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,12 @@ PLAIN_SAMPLING = {
     **{"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0},
     **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
 }
-ONLY_FOR_SEVERAL_RANKS = ("enable_dbo", "enable_eplb", "enable_elastic_ep", "all2all_backend")
+# How the names of the engine arguments begin that only several data-parallel ranks can use.
+ONLY_FOR_SEVERAL_RANKS = (
+    *("data_parallel_", "all2all_backend", "enable_dbo", "dbo_", "ubatch_size"),
+    *("enable_eplb", "eplb_config", "enable_elastic_ep", "elastic_ep_"),
+)
+ROUTING_VARIABLE, EVEN_ROUTING = "VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "uniform_random"
 
 
 class EngineFlags:
@@ -66,8 +72,7 @@ class EngineFlags:
             raise KVFillError(f"engine flags: {cause_of(error)}") from error
         self.model, self.shown, self.left_out = parsed.model, parsed.shown, parsed.left_out
         self.chat, self.server_words = parsed.chat, parsed.server_words
-        if self.args.kv_transfer_config is not None:
-            raise KVFillError("--kv-transfer-config is set by kvfill; choose with --strategy")
+        self.replaced_transfer = self._take_connector()
         self.graph_flag = given_graph_flag(self.args)
         self.num_ranks: int = self.args.data_parallel_size
         if one_rank:
@@ -77,9 +82,14 @@ class EngineFlags:
                 "this command drives one engine, so it cannot take --data-parallel-size; "
                 "`kvfill bench` and `kvfill record` can"
             )
-        if self.args.data_parallel_size > 1 and self._spans_servers():
+        if self.args.nnodes > 1 and one_rank:
             raise KVFillError(
-                "kvfill starts all ranks on this machine, behind one port. For several nodes, Ray "
+                "kvfill records on this machine alone, so leave out --nnodes. Record at a "
+                "--tensor-parallel-size that fits here, and change it with `kvfill convert`"
+            )
+        if self.args.nnodes > 1 or (self.args.data_parallel_size > 1 and self._spans_servers()):
+            raise KVFillError(
+                "kvfill starts all ranks on this machine, behind one port. For --nnodes, Ray "
                 "or a load balancer, start `vllm serve` with the connector and give its --url"
             )
         folder = Path(self.model)
@@ -114,11 +124,33 @@ class EngineFlags:
         if self.args.max_model_len is None:
             self.args.max_model_len = FIT_TO_CACHE
 
+    def force_even_routing(self) -> bool:
+        """For an MoE with dummy weights, whose own routing is meaningless. Whether it did.
+
+        A user who has set the variable, even to nothing, has chosen.
+        """
+        is_meaningless = self.model_config.is_moe and self.has_dummy_weights
+        if not (is_meaningless and can_simulate_routing()) or ROUTING_VARIABLE in os.environ:
+            return False
+        os.environ[ROUTING_VARIABLE] = EVEN_ROUTING
+        return True
+
+    def _take_connector(self) -> dict[str, Any] | None:
+        """The --kv-transfer-config that was given or implied, which the engine then lacks."""
+        transfer, offloads = self.args.kv_transfer_config, self.args.kv_offloading_size is not None
+        self.args.kv_transfer_config = self.args.kv_offloading_size = None
+        if offloads:  # vLLM puts that connector in the place of any other.
+            return {"kv_connector": "of --kv-offloading-size"}
+        return None if transfer is None else dict(vars(transfer))
+
     def _drop_data_parallel(self) -> None:
         """Leave one rank, without what only several can use."""
-        for name in vars(self.args):
-            if name.startswith("data_parallel_") or name in ONLY_FOR_SEVERAL_RANKS:
-                setattr(self.args, name, getattr(type(self.args), name))
+        if self.args.nnodes <= self.args.data_parallel_size:  # Each rank lies within one node.
+            self.args.nnodes, self.args.node_rank = 1, 0
+        for field in fields(self.args):
+            if field.name.startswith(ONLY_FOR_SEVERAL_RANKS):
+                factory = field.default_factory
+                setattr(self.args, field.name, field.default if factory is MISSING else factory())
 
     def _spans_servers(self) -> bool:
         args = self.args
@@ -129,7 +161,6 @@ class EngineFlags:
             or args.data_parallel_hybrid_lb
             or args.data_parallel_multi_port_external_lb
             or (args.data_parallel_rank, args.data_parallel_start_rank) != (None, None)
-            or args.nnodes > 1
         )
 
     @cached_property
@@ -143,6 +174,13 @@ class EngineFlags:
         if tokenizer is None:
             raise KVFillError("the model has no tokenizer, so prompts need `prompt_token_ids`")
         return tokenizer
+
+
+def can_simulate_routing() -> bool:
+    """The CPU's kernel for experts, for one, refuses the type of a simulated router's indices."""
+    from vllm.platforms import current_platform
+
+    return bool(current_platform.is_cuda_alike())
 
 
 def cause_of(error: BaseException) -> str:

@@ -24,6 +24,8 @@ CHAT_FLAGS = (
 # The front end's flags that a server of ours takes, since they decide what it can stream.
 SERVER_FLAGS = ("--api-server-count", "-asc")
 SECRET_FLAG = "--hf-token"
+# Each sets the connector, which must be kvfill's.
+CONNECTOR_FLAGS = ("--kv-transfer-config", "--kv-offloading-size")
 
 
 class Option(NamedTuple):
@@ -69,7 +71,12 @@ def parse_serve_flags(
     engine.model = model
     used = CHAT_FLAGS + (SERVER_FLAGS if is_served or engine.data_parallel_size > 1 else ())
     left_out = [option for option in front_end if option.name not in used]
-    kept = [option for option in options if option not in left_out]
+    kept = [
+        option
+        for option in options
+        if option not in left_out
+        and not any(_stands_for(flag, option.name, "--kv-") for flag in CONNECTOR_FLAGS)
+    ]
     return ServeFlags(
         model,
         engine,
@@ -97,12 +104,16 @@ def without_secrets(options: Sequence[Option]) -> list[str]:
     """Results get shared."""
     shown: list[str] = []
     for name, words in options:
-        # vLLM also takes a flag by its first letters.
-        if len(name) > len("--hf-") and SECRET_FLAG.startswith(name):
+        if _stands_for(SECRET_FLAG, name, "--hf-"):
             flag, equals, _ = words[0].partition("=")
             words = [f"{flag}=REDACTED" if equals else flag, *("REDACTED" for _ in words[1:])]
         shown += words
     return shown
+
+
+def _stands_for(flag: str, name: str, shared_start: str) -> bool:
+    """vLLM also takes a flag by its first letters."""
+    return len(name) > len(shared_start) and flag.startswith(name)
 
 
 def _with_config_file(options: list[Option], parser: FlexibleArgumentParser) -> list[Option]:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
+import traceback
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvfill.core.recording.convert import Conversion
-from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.reader import RecordingReader
 from kvfill.errors import EngineError
 from kvfill.log import WarningCollector
 from kvfill.measure.caveats.fill import FillKind
 from kvfill.measure.config import REAL, EngineConfig
-from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.flags import EngineFlags, cause_of
 from kvfill.measure.fills.choice import Real, RealOptions, fill_of, stitching_of
 from kvfill.measure.fills.fill import Fill
 from kvfill.measure.process.isolation import run_isolated
@@ -56,16 +56,32 @@ def settle(
         return real("as asked")
     if not (why := flags.why_values_matter(flags.speculates)):
         why = (
-            "without experts, sparse attention or speculation, speed does not depend on the values"
+            "without experts, sparse attention or speculation, random values decode about as fast "
+            "as real ones"
         )
     elif flags.has_dummy_weights:
         why = "with dummy weights no KV is real"
     else:
         try:
             return real(f"because {why}")
-        except (RecordingError, EngineError, OSError) as error:
-            FillKind.NO_REAL_KV.warn(why=why, error=error)
-            why = "real KV could not be made"
+        except Exception as error:
+            return without_real_kv(flags, error)
+    return _random(why)
+
+
+def without_real_kv(flags: EngineFlags, error: Exception) -> Fill:
+    """What `auto` goes on with, whatever has stopped its starter."""
+    warn_of_no_real_kv(flags, error)
+    return _random("real KV could not be made")
+
+
+def warn_of_no_real_kv(flags: EngineFlags, error: Exception) -> None:
+    traceback.print_exception(error)  # into the engine's log
+    why = flags.why_values_matter(flags.speculates)
+    FillKind.NO_REAL_KV.warn(why=why, error=cause_of(error).rstrip("."))
+
+
+def _random(why: str) -> Fill:
     return replace(fill_of(Random.name), reason=f"{Random.name}, because {why}")
 
 
@@ -96,11 +112,12 @@ def _record_on_replica(config: ReplicaConfig, on_progress: OnProgress) -> Starte
         flags.args.tensor_parallel_size *= flags.num_ranks
 
     from kvfill.measure.engines.local.engine import running_engine
-    from kvfill.measure.fills.starter import cached_starter
+    from kvfill.measure.fills.starter import cached_starter, is_whole
 
     with running_engine(flags, PREFILL, WarningCollector(), on_progress) as engine:
         folder = cached_starter(engine, flags, config.options, config.largest_batch, on_progress)
     if config.over_all_devices:
-        wide, folder = folder, folder.with_suffix(f".tp{size}")
-        Conversion(RecordingReader(wide), size, None).write(folder)
+        wide, folder = RecordingReader(folder), folder.with_suffix(f".tp{size}")
+        if not is_whole(folder, len(wide.manifest.prompts)):  # The cache may be read-only.
+            Conversion(wide, size, None).write(folder)
     return Starter(folder=folder)

@@ -65,6 +65,8 @@ def cached_starter(
     layers = [{name: layer.model_dump() for name, layer in rank.items()} for rank in ranks]
     described = json.dumps([identities[0], layers, count, tokens, OPENINGS], sort_keys=True)
     folder = starters_folder() / hashlib.sha256(described.encode()).hexdigest()[:24]
+    if is_whole(folder):  # It takes no lock, since the cache may be read-only.
+        return folder
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Another job may be making the same one.
         if not is_whole(folder):
@@ -86,7 +88,7 @@ def starters_folder() -> Path:
     return folder
 
 
-def is_whole(folder: Path) -> bool:
+def is_whole(folder: Path, least_prompts: int = 0) -> bool:
     if not (folder / FILE_NAME).exists():
         return False
     try:
@@ -95,7 +97,7 @@ def is_whole(folder: Path) -> bool:
             recording.open_rank(rank, verify=True)
     except RecordingError:
         return False
-    return True
+    return len(recording.manifest.prompts) >= least_prompts
 
 
 def _passages_for(batch: int, ranks: tuple[RankLayers, ...], tokens: int) -> int:

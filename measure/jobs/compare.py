@@ -15,7 +15,7 @@ from kvfill.measure.config import (
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.tokenizer import require_count, tokenize
 from kvfill.measure.fills.fill import Fill
-from kvfill.measure.jobs.flags import engine_flags_of, prompt_file_of
+from kvfill.measure.jobs.flags import engine_flags_of, prompt_file_of, strategy_in
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import CompareProvenance, CompareResult
 from kvfill.text import counted
@@ -41,8 +41,13 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
         on_progress(Progress(message))
 
     warnings = WarningCollector()
-    wanted = fills_to_compare(config, say)
+    # A strategy that was named is checked before vLLM is imported, which takes seconds.
+    wanted = fills_to_compare(config, say) if config.strategies else {}
     flags = engine_flags_of(config, on_progress)
+    if not config.strategies:
+        if (choice := strategy_in(flags, on_progress)) is not None:
+            config = config.model_copy(update={"strategies": [choice]})
+        wanted = fills_to_compare(config, say)
     flags.args.enable_prefix_caching = False
     values_matter = flags.why_values_matter(flags.speculates) and not flags.has_dummy_weights
     if not config.strategies and (values_matter or not file):
@@ -59,6 +64,7 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
     from kvfill.measure.comparison.rounds import Comparison, require_room
     from kvfill.measure.engines.local.engine import running_engine
     from kvfill.measure.fills.record import record_prompts
+    from kvfill.measure.fills.settle import warn_of_no_real_kv
     from kvfill.measure.fills.starter import cached_starter
 
     with running_engine(flags, PREFILL, warnings, on_progress) as engine, ExitStack() as cleanup:
@@ -71,9 +77,16 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
         def passages_of(fill: Fill) -> list[list[int]]:
             return list(fill.workload(engine.info, config.output_len).passages(lengths))
 
-        reals = {
-            name: real(each.options) for name, each in wanted.items() if isinstance(each, Real)
-        }
+        reals: dict[str, Fill] = {}
+        for name, each in list(wanted.items()):
+            try:
+                reals |= {name: real(each.options)} if isinstance(each, Real) else {}
+            except Exception as error:
+                if config.strategies or not file:  # It was asked for, or gives the prompts.
+                    raise
+                warn_of_no_real_kv(flags, error)
+                engine.recover()
+                del wanted[name]
         fills = {name: each for name, each in (wanted | reals).items() if isinstance(each, Fill)}
         if not file:  # Every run then has the passages of the first one that stitches.
             stitching = (fill for fill in fills.values() if fill.stitches)

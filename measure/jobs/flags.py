@@ -2,8 +2,16 @@
 
 from pathlib import Path
 
-from kvfill.measure.config import DeploymentConfig, EngineConfig, PromptsConfig, RecordConfig
+from kvfill.errors import KVFillError
+from kvfill.measure.config import (
+    DeploymentConfig,
+    EngineConfig,
+    PromptsConfig,
+    RecordConfig,
+    StrategyChoice,
+)
 from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.recipe_connector import strategy_of
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.prompts.files import PromptFile, read_prompt_file
 
@@ -20,7 +28,21 @@ def engine_flags_of(
     if flags.left_out:
         names = ", ".join(flags.left_out)
         on_progress(Progress(f"Left out, as only a server's front end has a use for them: {names}"))
+    if flags.replaced_transfer is not None:
+        name = flags.replaced_transfer["kv_connector"] or "of --kv-transfer-config"
+        on_progress(Progress(f"The connector {name} is replaced with the one that kvfill runs."))
     return flags
+
+
+def strategy_in(flags: EngineFlags, on_progress: OnProgress) -> StrategyChoice | None:
+    """The strategy of a --kv-transfer-config that names kvfill's own connector."""
+    try:
+        choice = strategy_of(flags.replaced_transfer or {})
+    except KVFillError as error:
+        raise KVFillError(f"--kv-transfer-config: {error}") from error
+    if choice is not None:
+        on_progress(Progress("The strategy is that of --kv-transfer-config; --strategy overrides."))
+    return choice
 
 
 def prompt_file_of(config: PromptsConfig, count: int | None) -> PromptFile | None:

@@ -1,17 +1,20 @@
 """A deployment that kvfill starts: an engine in this process, or `vllm serve` on loopback."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
+from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.config import DeploymentConfig, EngineConfig
+from kvfill.measure.engines.flags import EVEN_ROUTING, ROUTING_VARIABLE
 from kvfill.measure.engines.tokenizer import whole_prompts
-from kvfill.measure.fills.choice import Real, RealOptions, parse_choice
-from kvfill.measure.fills.settle import ReplicaConfig, settle, starter_for_server
+from kvfill.measure.fills.choice import Real, RealOptions, parse_choice, stitching_of
+from kvfill.measure.fills.fill import Fill
+from kvfill.measure.fills.settle import ReplicaConfig, settle, starter_for_server, without_real_kv
 from kvfill.measure.jobs.deployment import Opened
-from kvfill.measure.jobs.flags import engine_flags_of
-from kvfill.measure.progress import OnProgress
+from kvfill.measure.jobs.flags import engine_flags_of, strategy_in
+from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.prompts.records import Entry
 from kvfill.measure.results.models import Provenance, Sampling
 from kvfill.plugins.discovery import PREFILL
@@ -28,6 +31,12 @@ class OwnEngine:
         self._wanted = parse_choice(config.strategy)
         self.flags = engine_flags_of(config, on_progress, for_traffic)
         self.flags.set_sweep_defaults(keeps_prefix_caching=for_traffic)
+        is_chosen = "strategy" in config.model_fields_set
+        if not is_chosen and (choice := strategy_in(self.flags, on_progress)) is not None:
+            self._wanted = parse_choice(choice)
+        if self.flags.force_even_routing():
+            notice = "With dummy weights, tokens are routed to the experts evenly"
+            on_progress(Progress(f"{notice}: {ROUTING_VARIABLE}={EVEN_ROUTING}"))
         self._is_served = for_traffic or self.flags.args.data_parallel_size > 1
 
     def tokenize(self, entries: Sequence[Entry]) -> Iterator[list[int]]:
@@ -46,9 +55,12 @@ class OwnEngine:
         with running_engine(flags, at_start, self._warnings, on_progress) as engine:
 
             def make_starter(options: RealOptions) -> Path:
-                return cached_starter(engine, flags, options, largest_batch, on_progress)
+                folder = cached_starter(engine, flags, options, largest_batch, on_progress)
+                engine.set_strategy(stitching_of(folder))  # which may refuse it
+                return folder
 
             fill = settle(wanted, flags, make_starter)
+            engine.recover()  # `auto` goes on after a starter has failed.
             if fill is not wanted:
                 engine.set_strategy(fill.choice)
             # Only now, since a starter's prefills must be greedy.
@@ -67,12 +79,29 @@ class OwnEngine:
             is_spread = flags.model_config.is_moe and flags.num_ranks > 1
             return starter_for_server(replica, is_spread, on_progress)
 
-        fill = settle(self._wanted, flags, make_starter)
-        launch = launched_server(
-            flags, fill.choice, config, largest_batch, self._warnings, on_progress
-        )
-        with launch as server:
-            yield Opened(server, fill, self._with_sampling(server.provenance))
+        wanted = self._wanted
+        with ExitStack() as servers:
+
+            def launch(fill: Fill) -> Opened:
+                server = servers.enter_context(
+                    launched_server(
+                        flags, fill.choice, config, largest_batch, self._warnings, on_progress
+                    )
+                )
+                return Opened(server, fill, self._with_sampling(server.provenance))
+
+            fill = settle(wanted, flags, make_starter)
+            is_optional = (
+                fill.stitches and isinstance(wanted, Real) and wanted.only_if_values_matter
+            )
+            try:
+                opened = launch(fill)
+            except KVFillError as error:
+                # An `EngineError` is vLLM's own. The others are the connector's refusals.
+                if isinstance(error, EngineError) or not is_optional:
+                    raise
+                opened = launch(without_real_kv(flags, error))
+            yield opened
 
     def _with_sampling(self, provenance: Provenance) -> Provenance:
         sampling = Sampling.model_validate(self.flags.sampling(self._config.sampling_overrides()))

@@ -14,7 +14,9 @@ INCIDENTAL = {"date", "strategy_reason"}
 def forcing_caveats(provenance: Provenance) -> Iterator[Caveat]:
     if forced := provenance.forced_acceptance_length:
         yield EngineKind.FORCED_ACCEPTANCE(length=forced)
-    if routing := provenance.forced_routing:
+    if provenance.dummy_weights and provenance.forced_routing == "uniform_random":
+        yield EngineKind.EVEN_ROUTING()
+    elif routing := provenance.forced_routing:
         yield EngineKind.FORCED_ROUTING(routing=routing)
     elif provenance.dummy_weights and provenance.has_experts:
         yield EngineKind.MEANINGLESS_ROUTING()

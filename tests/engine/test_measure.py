@@ -81,24 +81,6 @@ def test_every_ranks_warnings_reach_the_result_with_logging_off(tiny, tmp_path):
     assert (result.provenance.devices, result.provenance.tensor_parallel_size) == (2, 2)
 
 
-def provenance_with_forced_routing(model):
-    """No step is run: vLLM's CPU kernel for MoE refuses simulated routes."""
-    from kvfill.log import WarningCollector
-    from kvfill.measure.engines.flags import EngineFlags
-    from kvfill.measure.engines.local.engine import running_engine
-
-    os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
-    flags = EngineFlags(str(model), flags_for("moe"))
-    with running_engine(flags, "random", WarningCollector(), print) as engine:
-        return engine.provenance()
-
-
-def test_forced_routing_is_recognised(tiny):
-    assert (
-        in_process(provenance_with_forced_routing, tiny("moe")).forced_routing == "uniform_random"
-    )
-
-
 def work_in(folder):
     os.chdir(folder)
     sys.path.append(str(folder))

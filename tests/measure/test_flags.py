@@ -8,9 +8,11 @@ import pytest
 
 from kvfill.cli.main import build_parser, main, with_model_first
 from kvfill.errors import KVFillError
+from kvfill.measure import BenchConfig
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.provenance import WorkerInfo, hardware
 from kvfill.measure.engines.tokenizer import tokenize
+from kvfill.measure.jobs.own_engine import OwnEngine
 from kvfill.measure.prompts.files import read_prompt_file
 
 
@@ -66,6 +68,7 @@ def test_the_servers_chat_template_is_used(flags_of, tmp_path):
     [
         ("llama --port 1 --bogus", "", "unrecognized arguments: --bogus"),
         ("llama -dp 2", "", "one engine"),
+        ("llama -tp 2 --nnodes 2", "", "all ranks on this machine.* --nnodes.* --url"),
         ("llama --chat-template missing.jinja", "", "missing.jinja"),
         ("llama --config missing.yaml", "", "cannot read missing.yaml"),
         ("llama --config serve.yaml", "", "serve.yaml must hold flags and values"),
@@ -117,3 +120,72 @@ def test_our_own_server_gets_the_engines_flags_and_keeps_its_metrics(tiny, monke
     ]
     flags = EngineFlags(str(tiny("llama")), words, can_serve=True)
     assert (flags.server_words, flags.left_out) == (words[:6], ["--port"])
+
+
+def test_a_recording_over_several_nodes_is_refused_unless_each_rank_lies_in_one(tiny, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    model, words = str(tiny("llama")), ["-tp", "2", "--nnodes", "2"]
+    with pytest.raises(KVFillError, match="records on this machine alone"):
+        EngineFlags(model, words, one_rank=True)
+    assert EngineFlags(model, [*words, "-dp", "2"], one_rank=True).args.nnodes == 1
+
+
+def transfer(name="KVFillConnector", **extra):
+    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}
+
+
+@pytest.fixture
+def deployment(tiny, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+    def deployment(*words, model="llama", **settings):
+        return OwnEngine(BenchConfig(model=tiny(model), engine_flags=words, **settings), print)
+
+    return deployment
+
+
+NIXL, NONE = transfer("NixlConnector"), transfer(strategy="none")
+
+
+@pytest.mark.parametrize(
+    ("given", "settings", "expected"),
+    [
+        (NIXL, {}, None),
+        (transfer(), {}, {"name": "constant", "value": 0.015}),
+        (transfer(fill_mean=0.5), {}, {"name": "constant", "value": 0.5}),
+        (transfer("MultiConnector", connectors=[NIXL, NONE]), {}, {"name": "none"}),
+        (transfer(), {"strategy": "none"}, {"name": "none"}),
+        (transfer(), {"strategy": "auto"}, None),
+    ],
+)
+def test_only_our_own_connector_in_a_recipe_gives_the_strategy(
+    given, settings, expected, deployment
+):
+    made = deployment("-dp", "2", "--kv-transfer-config", json.dumps(given), **settings)
+    assert getattr(made._wanted, "description", None) == expected
+    assert (made.flags.args.kv_transfer_config, made.flags.server_words) == (None, ["-dp", "2"])
+
+
+def test_a_mistake_in_our_own_connector_names_its_flag(deployment):
+    with pytest.raises(KVFillError, match=r"^--kv-transfer-config: .*'randm'"):
+        deployment("--kv-transfer-config", json.dumps(transfer(strategy="randm")))
+
+
+@pytest.mark.parametrize(
+    ("model", "weights", "given", "expected"),
+    [
+        ("moe", "dummy", None, "uniform_random"),
+        ("moe", "dummy", "normal_routing", "normal_routing"),
+        ("moe", "dummy", "", ""),
+        ("moe", "auto", None, None),
+        ("llama", "dummy", None, None),
+    ],
+)
+def test_routing_is_forced_only_for_dummy_experts_and_a_users_choice_stands(
+    model, weights, given, expected, deployment, monkeypatch
+):
+    monkeypatch.setattr("kvfill.measure.engines.flags.can_simulate_routing", lambda: True)
+    variable = "VLLM_MOE_ROUTING_SIMULATION_STRATEGY"
+    os.environ.update({} if given is None else {variable: given})
+    deployment("--load-format", weights, model=model)
+    assert os.environ.get(variable) == expected

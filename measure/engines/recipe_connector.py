@@ -1,0 +1,34 @@
+"""What a recipe's own --kv-transfer-config says, before kvfill's connector takes its place."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kvfill.measure.config import StrategyChoice
+
+EXTRA = "kv_connector_extra_config"
+
+
+def strategy_of(transfer: Mapping[str, Any]) -> StrategyChoice | None:
+    """The strategy that a server would fill with. None unless the connector is kvfill's."""
+    from kvfill.core.config import describe_strategy, parse_config
+
+    for connector in filter(_is_ours, _connectors(transfer)):
+        extra = connector.get(EXTRA) or {}
+        strategy = parse_config(extra).strategy
+        choice: StrategyChoice = extra.get("strategy") or describe_strategy(strategy, strategy.name)
+        return choice
+    return None
+
+
+def _connectors(transfer: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    yield transfer
+    extra = transfer.get(EXTRA)
+    children = extra.get("connectors") if isinstance(extra, Mapping) else None
+    if transfer.get("kv_connector") == "MultiConnector" and isinstance(children, list):
+        for child in children:
+            yield from _connectors(child) if isinstance(child, Mapping) else ()
+
+
+def _is_ours(connector: Mapping[str, Any]) -> bool:
+    package = str(connector.get("kv_connector_module_path")).partition(".")[0]
+    return package == "kvfill" or connector.get("kv_connector") == "KVFillConnector"

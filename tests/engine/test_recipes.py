@@ -1,0 +1,184 @@
+"""The flags, models and settings that deployments really have, on a real engine."""
+
+import ctypes
+import json
+import os
+import subprocess
+from functools import partial
+
+import pytest
+
+from kvfill.measure import load
+from kvfill.measure.engines import flags
+from tests.support.engines import flags_for, write_prompts
+from tests.support.processes import ROOT, kvfill
+from tests.support.sampling import OF_THE_MODEL, note_sampling, noted_sampling, with_own_sampling
+from tests.support.tokens import prompt_of
+
+pytestmark = pytest.mark.engine
+
+AUTO = ["--strategy", json.dumps({"name": "auto", "passages": 2, "passage_tokens": 40})]
+CAPABILITY_VERSION, CAP_DAC_OVERRIDE = 0x20080522, 1
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """With a cache of starters of its own."""
+
+    def bench(model, *words, before=()):
+        sweep = "--context", 200, "--batch", 3, "--repeats", 1, "--output-len", 6
+        done = kvfill(
+            *("bench", model, *sweep, *flags_for("llama", *words), "--json", tmp_path / "r.json"),
+            before=partial(with_cache, tmp_path / "cache", *before),
+        )
+        assert done.code == 0, done.err
+        return " ".join(done.err.split()), load(tmp_path / "r.json")
+
+    return bench
+
+
+def with_cache(folder, then=None, *arguments):
+    os.environ["KVFILL_CACHE"] = str(folder)
+    if then:
+        then(*arguments)
+
+
+def test_a_decode_pools_recipe_runs_as_it_is(bench, tiny):
+    said, result = bench(tiny("llama"), "--config", ROOT / "tests/data/decode.yaml")
+    assert "The connector NixlConnector is replaced" in said
+    assert [(p.fidelity, p.prefilled_tokens) for p in result.points] == [("synthetic", 0)]
+    assert (result.provenance.strategy["name"], result.provenance.max_model_len) == ("random", 2048)
+
+
+def test_ranks_with_redundant_experts_and_microbatches_are_recorded_on_one(tiny, tmp_path):
+    done = kvfill(
+        *("record", tiny("moe"), "--out", tmp_path, "--count", 1, "--context", 40),
+        *flags_for("moe", "-dp", 2, "--enable-expert-parallel", "--ubatch-size", 2),
+        *("--enable-eplb", "--eplb-config", json.dumps({"num_redundant_experts": 2})),
+    )
+    assert (done.code, "Recorded 1 prompt" in done.out) == (0, True), done.err
+
+
+def note_simulated_routes(file):
+    """It also gives them the type that the CPU's kernel needs, and a GPU's does not."""
+    from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import (
+        RoutingSimulatorRouter,
+    )
+
+    flags.can_simulate_routing = lambda: True
+    compute = RoutingSimulatorRouter._compute_routing
+
+    def noting(*args, **kwargs):
+        weights, experts = compute(*args, **kwargs)
+        with file.open("a") as log:
+            print(*experts.flatten().tolist(), file=log)
+        return weights, experts.int() if experts.is_cpu else experts
+
+    RoutingSimulatorRouter._compute_routing = noting
+
+
+def test_dummy_experts_are_routed_to_evenly(bench, tiny, tmp_path):
+    routes = tmp_path / "routes"
+    said, result = bench(
+        tiny("moe"), "--load-format", "dummy", before=[note_simulated_routes, routes]
+    )
+    assert result.provenance.forced_routing == "uniform_random"
+    assert len(set(routes.read_text().split())) == 16
+    assert "routed to the experts evenly" in said
+    assert "even_routing" in [caveat.kind for caveat in result.caveats]
+
+
+def fail_once(where):
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    from kvfill.measure.fills import record
+
+    owner = Scheduler if where == "update_from_output" else record
+    original = getattr(owner, where)
+
+    def failing(*args):
+        setattr(owner, where, original)
+        raise NotImplementedError("no such kernel")
+
+    setattr(owner, where, failing)
+
+
+@pytest.mark.parametrize("where", ["fit_rules", "update_from_output"])
+def test_whatever_stops_a_starter_auto_says_so_and_goes_on(where, bench, tiny):
+    _, result = bench(tiny("moe"), *AUTO, before=[fail_once, where])
+    (caveat,) = [each.message for each in result.caveats if each.kind == "no_real_kv"]
+    assert caveat.endswith("routing to experts: no such kernel.")
+    assert result.provenance.strategy_reason == "random, because real KV could not be made"
+    assert [(p.fidelity, p.prefilled_tokens) for p in result.points] == [("synthetic", 0)]
+
+
+def test_a_comparison_goes_on_without_a_starter_that_nobody_asked_for(tiny, tmp_path):
+    done = kvfill(
+        *(
+            "compare",
+            tiny("moe"),
+            "--prompts",
+            write_prompts(tmp_path / "p.jsonl", [prompt_of(40)]),
+        ),
+        *flags_for("moe", "--repeats", 2, "--output-len", 6, "--json", tmp_path / "r.json"),
+        before=partial(with_cache, tmp_path / "cache", fail_once, "update_from_output"),
+    )
+    assert done.code == 0, done.err
+    result = load(tmp_path / "r.json")
+    assert ("real" in result.runs, result.runs["replay"].agrees_with_prefill) == (False, True)
+    assert "no_real_kv" in [caveat.kind for caveat in result.caveats]
+
+
+def note_requests(log):
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    add = Scheduler.add_request
+
+    def noting(scheduler, request):
+        note_sampling(log, request.prompt_token_ids, request.sampling_params)
+        add(scheduler, request)
+
+    Scheduler.add_request = noting
+
+
+def obey_permissions(cache, log):
+    """Even as root, by giving up its right to write anywhere."""
+    libc = ctypes.CDLL(None)
+    header, sets = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
+    assert libc.capget(header, sets) == 0
+    sets[0] &= ~(1 << CAP_DAC_OVERRIDE)
+    assert libc.capset(header, sets) == 0
+    with pytest.raises(PermissionError):
+        (cache / "starters/new").touch()
+    note_requests(log)
+
+
+@pytest.fixture(scope="module")
+def sampled_moe(tiny, tmp_path_factory):
+    return with_own_sampling(tiny("moe"), tmp_path_factory.mktemp("models") / "moe")
+
+
+def test_the_engine_samples_as_the_model_says_and_records_greedily(bench, sampled_moe, tmp_path):
+    log = tmp_path / "log"
+    _, result = bench(sampled_moe, *AUTO, before=[note_requests, log])
+    assert noted_sampling(log, lambda prompt, output: prompt == 200) == [OF_THE_MODEL]
+    assert result.provenance.sampling.model_dump().items() <= OF_THE_MODEL.items()
+    (of_recording,) = noted_sampling(log, lambda prompt, output: output == 1)
+    assert (of_recording["temperature"], of_recording["repetition_penalty"]) == (0, 1)
+
+
+def test_a_starter_in_a_read_only_cache_is_used_and_flags_override_the_sampling(
+    bench, sampled_moe, tmp_path
+):
+    cache, log = tmp_path / "cache", tmp_path / "log"
+    assert "Making real KV" in bench(sampled_moe, *AUTO)[0]
+    subprocess.run(["chmod", "-R", "a-w", cache], check=True)
+    try:
+        said, result = bench(
+            sampled_moe, *AUTO, "--top-p", 0.5, before=[obey_permissions, cache, log]
+        )
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", cache], check=True)
+    assert ("Making real KV" in said, result.points[0].fidelity) == (False, "stitched")
+    assert noted_sampling(log, lambda prompt, _: prompt == 200) == [OF_THE_MODEL | {"top_p": 0.5}]
+    assert result.provenance.sampling.top_p == 0.5
