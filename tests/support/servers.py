@@ -67,7 +67,7 @@ class Server:
 
 
 @contextmanager
-def serving(model, extra, folder, *flags):
+def serving(model, extra, folder, *flags, **environment):
     """With no `extra` config, it has no connector."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
@@ -75,7 +75,8 @@ def serving(model, extra, folder, *flags):
     transfer["kv_connector_extra_config"] = extra
     command = ["serve", model, "--host", HOST, "--port", port, *flags_for("llama", *flags)]
     command += ["--kv-transfer-config", json.dumps(transfer)] if extra else []
-    process = start_vllm(command, folder / "server.log", VLLM_LOG_STATS_INTERVAL="2")
+    environment["VLLM_LOG_STATS_INTERVAL"] = "2"
+    process = start_vllm(command, folder / "server.log", **environment)
     server = Server(model, port, process, folder / "server.log")
     try:
         for _ in range(600):

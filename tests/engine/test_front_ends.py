@@ -1,0 +1,62 @@
+"""`kvfill bench --url` against vLLM's own front ends and engine core, on a known clock."""
+
+import pytest
+
+from kvfill import measure
+from kvfill.measure.sweep import settling
+from tests.support.engines import NGRAM
+from tests.support.sampling import OF_THE_MODEL, noted_sampling, with_own_sampling
+from tests.support.servers import serving
+
+pytestmark = [pytest.mark.engine, pytest.mark.latest_only, pytest.mark.usefixtures("no_child")]
+
+STEP_MS, CONTEXT = 30, 100
+
+
+@pytest.fixture(autouse=True)
+def no_settling(monkeypatch):
+    monkeypatch.setattr(settling, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(settling, "TIMED_SECONDS", 0)
+
+
+def on_the_clock(model, folder, *flags, **environment):
+    from tests.support.known_clock import flags_with
+
+    device = flags_with(step_ms=STEP_MS, sampling_log=str(folder / "sampling"))
+    return serving(model, {"strategy": "random"}, folder, *device, *flags, **environment)
+
+
+def bench(server, **settings):
+    defaults = {"contexts": [CONTEXT], "batches": [4], "output_len": 8, "repeats": 1}
+    return measure.bench(measure.BenchConfig(url=server.url, **defaults | settings))
+
+
+class TestPython:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tiny, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("server")
+        with on_the_clock(with_own_sampling(tiny("llama"), folder / "model"), folder) as server:
+            yield server
+
+    def test_a_front_end_that_keeps_up_is_not_named(self, server):
+        result = bench(server, output_len=80)
+        (point,) = result.points
+        assert point.engine_step_ms == pytest.approx(STEP_MS, rel=0.25)  # on however busy a machine
+        assert "slow_front_end" not in [caveat.kind for caveat in result.caveats]
+
+    @pytest.mark.parametrize("given", [{}, {"temperature": 0.9, "top_k": 0}])
+    def test_the_engine_gets_the_models_own_sampling_but_for_what_is_given(self, given, server):
+        log = server.log.with_name("sampling")
+        log.write_text("")
+        bench(server, **given)
+        assert noted_sampling(log, lambda prompt, _: prompt == CONTEXT) == [OF_THE_MODEL | given]
+
+
+def test_a_fresh_rust_front_end_shows_its_speculation_and_no_fill_time(tiny, tmp_path):
+    flags = "--speculative-config", NGRAM
+    with on_the_clock(tiny("llama"), tmp_path, *flags, VLLM_USE_RUST_FRONTEND="1") as server:
+        result = bench(server, output_len=48)
+    (point,) = result.points
+    assert (result.provenance.num_speculative_tokens, point.acceptance_length) == (3, 3)
+    assert (point.fidelity, point.fill_ms) == ("synthetic", None)
