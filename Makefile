@@ -7,6 +7,8 @@ ENGINE_VLLM ?= 0.32.0
 LATEST := .envs/latest
 LATEST_VLLM ?= 0.35.0
 DEMO := $(if $(GPU),$(LATEST),$(ENGINE))
+# Even with a cache of fixed size, vLLM refuses to start unless this share of a GPU is free.
+DEMO_SHARE := $(if $(GPU),--gpu-memory-utilization 0.1)
 # Any other version: its scheduler and allocator can be tested without its kernels.
 VLLM ?= 0.34.0
 SCHEDULER := .envs/vllm-$(VLLM)
@@ -27,7 +29,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(DEMO)/has-kvfill
 	$(DEMO)/bin/kvfill bench HuggingFaceTB/SmolLM2-135M-Instruct \
 		--context 512,2k --batch 1,4 --output-len 16 --repeats 2 \
-		--dtype float32 --enforce-eager --kv-cache-memory-bytes 1G
+		--dtype float32 --enforce-eager --kv-cache-memory-bytes 1G $(DEMO_SHARE)
 
 engine-latest: $(LATEST)/has-kvfill
 
@@ -59,7 +61,8 @@ test-unit-latest: $(LATEST)/has-kvfill
 test-scheduler: $(SCHEDULER)/has-kvfill
 	VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= $(SCHEDULER)/bin/pytest -q $(USES_VLLM)
 
-# It builds no environment: $(PYTHON) needs only torch, Triton, numba and pytest.
+# It builds no environment: $(PYTHON) needs only torch, Triton, numba and pytest. With kvfill and
+# vLLM too, it checks more.
 gpu-check:
 	@$(PYTHON) -m benchmarks.gpu_check
 
