@@ -22,11 +22,17 @@ def rotary_spectra(worker: WorkerBase) -> list[list[float]]:
 
 
 def _spectra(module: torch.nn.Module) -> Iterator[list[float] | None]:
-    if isinstance(table := getattr(module, "cos_sin_cache", None), torch.Tensor):
+    if (table := _table(module, "cos_sin_cache")) is not None:
         yield frequencies_of(table)
-    if isinstance(table := getattr(module, "long_short_cos_sin_cache", None), torch.Tensor):
+    if (table := _table(module, "long_short_cos_sin_cache")) is not None:
         short, long = table.tensor_split([vars(module)["original_max_position_embeddings"]])
         yield frequencies_of(long if module.use_long_rope else short)
     # A model of the Transformers backend keeps no table.
-    if isinstance(frequencies := getattr(module, "inv_freq", None), torch.Tensor):
+    if (frequencies := _table(module, "inv_freq")) is not None:
         yield frequencies.flatten().tolist()
+
+
+def _table(module: torch.nn.Module, name: str) -> torch.Tensor | None:
+    """A vision tower that this worker skips is built on the meta device, and holds no values."""
+    table = getattr(module, name, None)
+    return table if isinstance(table, torch.Tensor) and not table.is_meta else None

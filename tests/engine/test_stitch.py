@@ -1,6 +1,9 @@
 """Stitched KV against what the engine itself computes at the same positions."""
 
+import importlib.util
 import json
+import sys
+from unittest.mock import NonCallableMagicMock
 
 import pytest
 import torch
@@ -49,14 +52,29 @@ VARIANTS = {
     "neighbours": ("llama", GPT_J, [], [4]),
     "own base": ("sliding-window", {"sliding_window": 128}, [], [3, 1]),
     "a layer with none": ("llama", NO_ROPE, [], [3, 1]),
+    # Its vision tower is then built on the meta device, rotary table and all.
+    "no vision tower": ("vision-moe", {}, ["--language-model-only"], [2]),
     "mla": ("mla", rope(rope_type="yarn", mscale=1.0, mscale_all_dim=1.0, **SCALED), [], [2]),
 }
+
+
+def do_without_image_processing():
+    """It needs torchvision, of which PyPI has no build for a CPU's torch. No KV depends on it."""
+    from vllm.config import VllmConfig
+
+    # With a connector, vLLM admits image embeddings, and asks the image processor for their size.
+    VllmConfig._resolve_mm_embedding_inputs = lambda config: None
+    if not importlib.util.find_spec("torchvision"):
+        for name in ("", ".transforms", ".transforms.v2"):
+            sys.modules[f"torchvision{name}"] = NonCallableMagicMock(__spec__=None)
 
 
 def stitched_and_real(model, flags, path):
     """For text, and for one repeated token, whose KV is then known in every layer."""
     from tests.support.driver import started
 
+    if "--language-model-only" in flags:
+        do_without_image_processing()
     with started(model, flags) as engine:
         found = []
         for name, passage, before in (
@@ -73,7 +91,7 @@ def stitched_and_real(model, flags, path):
 
 def assert_stitched_as_computed(model, flags, tmp_path, tolerance=0.002):
     text, monotone = in_process(stitched_and_real, model, flags, tmp_path)
-    (first,) = (name for name in text[1] if name.startswith("model.layers.0."))
+    (first,) = (name for name in text[1] if "model.layers.0." in name)
     for name, (ours, real) in [(first, text), *((name, monotone) for name in monotone[1])]:
         assert (ours[name] - real[name]).abs().max() <= tolerance * real[name].abs().max(), name
     return [len(rule.layers) for rule in RecordingReader(tmp_path / "text").manifest.rotary]

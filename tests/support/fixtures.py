@@ -32,14 +32,19 @@ def tiny(tmp_path_factory):
 
     @functools.cache
     def build(name, seed=0, changes="{}"):
-        from transformers import AutoConfig, AutoModelForCausalLM
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
         folder = tmp_path_factory.mktemp(name)
         fields = json.loads((CONFIGS / f"{name}.json").read_text()) | json.loads(changes)
         config = AutoConfig.for_model(**fields)
+        maker = AutoModelForImageTextToText if "vision_config" in fields else AutoModelForCausalLM
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
-            AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+            model = maker.from_config(config)
+        if name == "vision-moe":  # Its published checkpoints, which vLLM reads, are transposed.
+            for key, weight in model.named_parameters():
+                weight.data = weight.data.mT.contiguous() if ".experts." in key else weight.data
+        model.save_pretrained(folder, save_original_format=name != "vision-moe")
         if name == "llama":
             save_tokenizer(folder)
         return folder
