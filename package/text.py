@@ -3,6 +3,7 @@
 import io
 import json
 import reprlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -76,13 +77,22 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def first_problem(error: ValidationError, with_field: bool = True) -> str:
     """One of pydantic's complaints, without the dump that it wraps around them."""
-    problem = error.errors()[0]
-    words = problem["msg"].removeprefix("Value error, ")
+    return problem_text(error.errors()[0], with_field)
+
+
+def problem_text(problem: Mapping[str, Any], with_field: bool = True) -> str:
+    """An item of a `ValidationError`'s `errors()`: the field, its fault and what it holds."""
+    words: str = problem["msg"].removeprefix("Value error, ")
     if not (with_field and problem["loc"]):
         return words
-    given = problem["input"]
-    shown = "" if isinstance(given, dict | list) else f" (it is {reprlib.repr(given)})"
-    return f"{'.'.join(map(str, problem['loc'][:MAX_FIELD_DEPTH]))}: {words}{shown}"
+    field, given = ".".join(map(str, problem["loc"][:MAX_FIELD_DEPTH])), problem["input"]
+    if problem["type"] == "missing":
+        return f"{field!r} is required"
+    shown = "null" if given is None else reprlib.repr(given)
+    if words.startswith("Input should "):
+        return f"{field!r} {words.removeprefix('Input ')}, not {shown}"
+    said = f"{field}: {words}"
+    return said if isinstance(given, dict | list) else f"{said} (it is {shown})"
 
 
 def size_text(num_bytes: float) -> str:

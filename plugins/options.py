@@ -3,7 +3,6 @@
 import difflib
 import json
 import re
-import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from kvfill.errors import KVFillError
+from kvfill.text import problem_text
 
 Model = TypeVar("Model", bound=BaseModel)
 # vLLM reads its --config as YAML 1.1, in which numbers such as 1e-3 and 1.0e3 are strings.
@@ -45,16 +45,9 @@ def _read_as_number(content: Any, problem: Mapping[str, Any]) -> bool:
 
 
 def _explain(model: type[BaseModel], problem: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        return unknown_key(key, list(model.model_fields))
-    if problem["type"] == "missing":
-        return f"{key!r} is required"
-    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if not key:
-        return str(message)
-    given = "null" if problem["input"] is None else reprlib.repr(problem["input"])
-    return f"{key!r} {message}, not {given}"
+        return unknown_key(".".join(map(str, problem["loc"])), list(model.model_fields))
+    return problem_text(problem)
 
 
 def unknown_key(key: str, accepted: list[str]) -> str:

@@ -23,16 +23,16 @@ def module_of(file):
     return "kvfill." + file.removesuffix(".py").replace("/", ".")
 
 
-RECORDING = (*BASICS, *map(module_of, PAGE_FORMAT), "kvfill.core.recording")
+RECORDING = (*BASICS, "kvfill.text", *map(module_of, PAGE_FORMAT), "kvfill.core.recording")
 # The first folder that holds a file decides what it may import.
 ALLOWED = {
-    "core/writer": (*BASICS, "numba", "llvmlite", "triton", "kvfill.core.writer"),
+    "core/writer": (*BASICS, "numpy", "numba", "llvmlite", "triton", "kvfill.core.writer"),
     "core/vllm": (*CORE, "vllm", "prometheus_client", "huggingface_hub"),
     # What a recording is made of lies below the contract, whose reader uses it.
     **dict.fromkeys(PAGE_FORMAT, ("torch", "pydantic", *map(module_of, PAGE_FORMAT))),
-    "core/recording": (*RECORDING, "numpy", "pydantic", "kvfill.text"),
+    "core/recording": (*RECORDING, "numpy", "pydantic"),
     "core": CORE,
-    "plugins": (*RECORDING, "pydantic", "pluggy", "pytest", "kvfill.plugins"),
+    "plugins": (*RECORDING, "numpy", "pydantic", "pluggy", "pytest", "kvfill.plugins"),
     "strategies": ("torch", "pydantic", "kvfill.plugins"),
     "measure/engines/server": (*MEASURE, "vllm", "aiohttp", "prometheus_client", "kvfill.core"),
     "measure/engines": (*MEASURE, "vllm", "torch", "kvfill.core"),

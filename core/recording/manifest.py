@@ -15,6 +15,7 @@ from kvfill.core.recording import format_1
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.format_1 import NOT_IN_FORMAT_1
 from kvfill.core.recording.rotary import RotaryLayers, RotaryRule
+from kvfill.text import first_problem
 
 FILE_NAME = "manifest.json"
 FORMAT = "kvfill-recording"
@@ -165,8 +166,7 @@ def read_manifest(folder: Path) -> Manifest:
     except RecordingError:
         raise
     except ValidationError as error:
-        problem = "{loc}: {msg}".format_map(error.errors()[0])
-        raise RecordingError(f"{path} is malformed at {problem}") from None
+        raise RecordingError(f"{path} is malformed: {first_problem(error)}") from None
     except RecursionError:
         raise RecordingError(f"{path} is nested too deeply") from None
     except ValueError as error:

@@ -102,7 +102,7 @@ def test_files_as_people_save_them(name, encoding, tmp_path):
     [
         ("bench.json", '"points"', '"dots"', "neither `points` nor `runs`"),
         ("bench.json", '"points"', '"format_version": 3, "points"', "format version 3"),
-        ("bench.json", '"context": 100', '"context": "x"', r"points.0.context: .*\(it is 'x'\)"),
+        ("bench.json", '"context": 100', '"context": "x"', "'points.0.context' should .*, not 'x'"),
         ("bench.json", '"tpot_ms": ', '"tpot_ms": NaN, "was": ', "finite number"),
         ("bench.json", '"points": [', '"points": ' + "[" * 100_000, "nested too deeply"),
         ("bench.csv", ",", ";", "with commas between them"),

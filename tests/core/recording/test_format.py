@@ -102,7 +102,7 @@ def point_at(path):
         ),
         (lambda folder: edit_manifest(folder, lambda m: m.update(version=3)), "version 3, newer"),
         (lambda folder: edit_manifest(folder, lambda m: m["prompts"].pop()), "damaged or edited"),
-        (lambda folder: edit_manifest(folder, lambda m: m.pop("ranks")), "malformed at .*ranks"),
+        (lambda folder: edit_manifest(folder, lambda m: m.pop("ranks")), "'ranks' is required"),
         (
             lambda folder: edit_manifest(
                 folder, lambda m: m["ranks"][1]["state"].update(stored_in_rank=2)
