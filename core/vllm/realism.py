@@ -19,11 +19,12 @@ SPARSE_ATTENTION_KEYS = ("index_topk", "indexer_budget", "sparse_attention_confi
 def why_values_matter(model: ModelConfig, speculates: bool) -> str | None:
     """What depends on the KV's values, in words that can follow "because"."""
     is_sparse = any(getattr(model.hf_text_config, key, None) for key in SPARSE_ATTENTION_KEYS)
-    dependents = [
-        *["the routing to experts"] * bool(model.is_moe),
-        *["the tokens that sparse attention reads"] * is_sparse,
-        *["the acceptance of drafts"] * speculates,
-    ]
+    applies = {
+        "the routing to experts": model.is_moe,
+        "the tokens that sparse attention reads": is_sparse,
+        "the acceptance of drafts": speculates,
+    }
+    dependents = [words for words, is_so in applies.items() if is_so]
     return f"the cache's values decide {' and '.join(dependents)}" if dependents else None
 
 
