@@ -11,7 +11,8 @@ import torch
 from benchmarks import writer_only
 from benchmarks.measuring import calls_in, median_seconds, print_headings, print_row, with_peak_mib
 from benchmarks.workloads import ALL_SHAPES, SHAPES, Workload
-from kvfill.core.writer.writer import HOST, proven_kernel
+from kvfill.core.writer.bus import HOST
+from kvfill.core.writer.trials import proven_kernel
 
 STRATEGIES = ["constant", "random", "replay", "stitch", "none"]
 # Stitching costs much the same for a request of any length, so it is run with --tokens.

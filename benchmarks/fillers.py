@@ -15,6 +15,7 @@ from kvfill.core.recording.page_file import PageFileWriter, prompt_id, token_byt
 from kvfill.core.recording.rotary import RotaryLayers
 from kvfill.measure.config import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES
 from kvfill.plugins import Cache, Request
+from kvfill.plugins.checks import ask_offer
 
 
 def describe(workload):
@@ -84,15 +85,15 @@ def record(workload, folder, prompts=None, rules=()):
             recording.add(prompt_id(token_bytes(prompt)), len(prompt), [file.finish()])
 
 
-def start(workload, choice):
+def start(workload, choice, room=None):
     strategy, groups = build_strategy(choice), describe(workload)
     strategy.start_scheduler()
     cache = Cache(layers=[each.layer for group in groups for each in group.layers])
-    filler, plan = Filler(strategy, groups, cache), PlanBuilder()
+    filler, plan = Filler(strategy, groups, cache, room), PlanBuilder()
     for request, prompt in enumerate(prompts_of(workload)):
-        key = strategy.offer(Request(prompt=prompt)).key
+        offer = ask_offer(strategy, Request(prompt=prompt))
         for group, (blocks, _) in zip(groups, workload.groups, strict=True):
             block_ids = blocks[request].numpy().astype(np.int32)
-            plan.add(group.group, 0, block_ids, request if key is None else key)
+            plan.add(group.group, 0, block_ids, offer)
     plans = plan.take()
     return lambda: filler.fill(plans), filler.writer

@@ -13,11 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class CountedCalls(TorchDispatchMode):
-    calls = 0
+    calls = largest_bytes = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         self.calls += 1
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        if torch.is_tensor(result):
+            self.largest_bytes = max(self.largest_bytes, result.nbytes)
+        return result
 
 
 def calls_in(step):

@@ -20,7 +20,8 @@ from benchmarks.workloads import SHAPES, Shape, Workload
 from kvfill.core.config import build_strategy
 from kvfill.core.recording.convert import Conversion
 from kvfill.core.recording.reader import RecordingReader
-from kvfill.core.writer.writer import HOST, proven_kernel
+from kvfill.core.writer.bus import HOST
+from kvfill.core.writer.trials import proven_kernel
 from kvfill.plugins import Request
 
 TINY_PAGES = Shape(2, 16, 2, 16, 16)

@@ -8,7 +8,7 @@ import torch
 from kvfill.errors import KVFillError, StrategyError
 from kvfill.plugins.discovery import describe
 from kvfill.plugins.inputs import Layer, Offer, Pages, Request
-from kvfill.plugins.strategy import BankStrategy, RawStrategy, Strategy
+from kvfill.plugins.strategy import BankStrategy, RawStrategy, SeededPicks, Strategy
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int64,)
@@ -67,6 +67,23 @@ def ask_bank(strategy: BankStrategy, layer: Layer) -> torch.Tensor:
 
 def last_pick(bank: torch.Tensor, layer: Layer) -> int:
     return len(bank) - (layer.numel if bank.ndim == 1 else 1)
+
+
+def ask_seeded_picks(strategy: BankStrategy, layer: Layer, last_pick: int) -> SeededPicks | None:
+    with blamed_on(strategy, "seeded_picks"):
+        if (seeded := strategy.seeded_picks(layer)) is None:
+            return None
+        if not isinstance(seeded, SeededPicks):
+            raise BrokenContractError(f"it must return SeededPicks or None, not {seeded!r}")
+        count = seeded.count
+        if not isinstance(count, int) or not 0 < count <= 1 << 32 or count & (count - 1):
+            raise BrokenContractError(f"the count {count!r} is not a power of 2, up to 2**32")
+        if count - 1 > last_pick:
+            raise BrokenContractError(
+                f"picks 0 to {count - 1} reach outside the bank for {layer.name}, which allows 0 "
+                f"to {last_pick}"
+            )
+        return seeded
 
 
 def ask_picks(

@@ -4,7 +4,8 @@ import hashlib
 import struct
 import zlib
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 
 def key_of(data: bytes) -> int:
@@ -17,13 +18,18 @@ def key_of_long(data: bytes) -> int:
     return key_of(struct.pack("<IIQ", zlib.crc32(data), zlib.adler32(data), len(data)))
 
 
-def scramble(words: torch.Tensor) -> torch.Tensor:
-    """Spread every bit of each int64 over the whole word, as SplitMix64's last step does."""
+def page_words(
+    keys: NDArray[np.int64], positions: NDArray[np.int64], seed: int
+) -> NDArray[np.int64]:
+    """A 64-bit hash of the seed, the request's key and the position, for each page."""
+    return _scrambled(_scrambled(keys ^ key_of(str(seed).encode())) + positions)
+
+
+def _scrambled(signed: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Spread every bit of each word over all of it, in place, as SplitMix64's last step does."""
+    words = signed.view(np.uint64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        words = _fold(words, shift) * (factor - (1 << 64))
-    return _fold(words, 31)
-
-
-def _fold(words: torch.Tensor, shift: int) -> torch.Tensor:
-    # Torch shifts signed numbers, so the mask removes the copies of the sign bit.
-    return words ^ ((words >> shift) & ((1 << (64 - shift)) - 1))
+        words ^= words >> np.uint64(shift)
+        words *= np.uint64(factor)
+    words ^= words >> np.uint64(31)
+    return signed

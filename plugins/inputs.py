@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from kvfill.core.cache.page_format import LayerKind, PageFormat
-from kvfill.plugins.hashing import key_of, key_of_long, scramble
+from kvfill.plugins.hashing import key_of, key_of_long, page_words
 
 Fidelity = Literal["exact", "stitched", "tiled", "synthetic"]
 
@@ -42,6 +42,11 @@ class Layer:
     def key(self) -> int:
         """A hash of the name and the shard."""
         return key_of(f"{self.name}/{self.shard}".encode())
+
+
+def seed_factor(layer: Layer) -> int:
+    """A page's word times this has the page's seed in its upper half."""
+    return layer.key | 1
 
 
 def layer_of(name: str, page: PageFormat, shard: int = 0) -> Layer:
@@ -84,9 +89,9 @@ class Pages:
         """
         if isinstance(layers, Layer):
             return self.seeds([layers], seed)[0]
-        of_page = scramble(scramble(self.keys ^ key_of(str(seed).encode())) + self.positions)
+        of_page = torch.from_numpy(page_words(self.keys.numpy(), self.positions.numpy(), seed))
         # One multiplication by an odd number for each layer keeps the large array's work small.
-        seeds = torch.tensor([[layer.key | 1] for layer in layers]) * of_page
+        seeds = torch.tensor([[seed_factor(layer)] for layer in layers]) * of_page
         return seeds.bitwise_right_shift_(32).bitwise_and_(0xFFFFFFFF)
 
 

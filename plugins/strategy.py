@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -59,6 +60,14 @@ class Strategy:
         raise NotImplementedError("it must define values(), or subclass BankStrategy")
 
 
+@dataclass(frozen=True)
+class SeededPicks:
+    """A layer's picks are `pages.seeds(layer, seed) % count`, where `count` is a power of 2."""
+
+    count: int
+    seed: int = 0
+
+
 class BankStrategy(Strategy):
     """The fast path: values that are made and encoded once, and picked from in each step."""
 
@@ -73,8 +82,18 @@ class BankStrategy(Strategy):
         """An int64 tensor `[len(layers), len(pages)]` of indices into each layer's bank.
 
         In a flat bank the index is where the page starts, and is rounded down to an alignment.
+        The engine asks only about layers that have no `seeded_picks`.
         """
-        raise NotImplementedError("it must define pick()")
+        picks = []
+        for layer in layers:
+            if (seeded := self.seeded_picks(layer)) is None:
+                raise NotImplementedError("it must define pick(), or seeded_picks()")
+            picks.append(pages.seeds(layer, seeded.seed) % seeded.count)
+        return torch.stack(picks)
+
+    def seeded_picks(self, layer: Layer) -> SeededPicks | None:
+        """Called once for each layer. The kernel works such picks out, which spares the host."""
+        return None
 
 
 class RawStrategy(Strategy):

@@ -17,6 +17,7 @@ from kvfill.plugins import checks
 from kvfill.plugins.inputs import Cache, Layer, Pages, Request
 from kvfill.plugins.options import validate
 from kvfill.plugins.recording import Recording
+from kvfill.plugins.replay import ReplayStrategy
 from kvfill.plugins.strategy import BankStrategy, RawStrategy, Strategy
 
 __all__ = ["StrategyConformance"]
@@ -76,12 +77,16 @@ class StrategyConformance:
         return [layer for layer in layers if layer.encoding["tokens_per_page"] == span]
 
     def test_offers_are_valid_and_repeatable(self) -> None:
-        for length, generated in ((1, 0), (2, 0), (1, 9), (5000, 0), (100, 30)):
+        sizes = (1, 0), (2, 0), (1, 9), (5000, 0), (100, 30)
+        cases = [(list(range(length)), generated) for length, generated in sizes]
+        if self.recording is not None:
+            cases += [(prompt, 0) for prompt in Recording(self.recording).prompts[:3]]
+        for prompt, generated in cases:
             offers = []
             for _ in range(2):
                 strategy = self.make_strategy()
                 strategy.start_scheduler()
-                request = Request(prompt=list(range(length)), generated=generated)
+                request = Request(prompt=prompt, generated=generated)
                 offers.append(checks.ask_offer(strategy, request))
             assert offers[0] == offers[1], "two instances made different offers for one request"
 
@@ -140,9 +145,13 @@ class StrategyConformance:
     def _fill(self, sample: str, *steps: Pages) -> torch.Tensor:
         """What a new instance gives for these steps: a row for each page, over all the layers."""
         strategy, layers = self.make_strategy(), self.make_layers(sample)
+        cache = replace(self._cache(), layers=layers)
         with checks.blamed_on(strategy, "start_worker"):
-            strategy.start_worker(replace(self._cache(), layers=layers))
-        if not strategy.writes:
+            strategy.start_worker(cache)
+            if isinstance(strategy, ReplayStrategy):
+                strategy.open_pages(cache)
+        # A `ReplayStrategy` has no say in a page once it has made its offer.
+        if not strategy.writes or isinstance(strategy, ReplayStrategy):
             return torch.empty(sum(map(len, steps)), 0)
         return torch.cat([torch.cat(_answers(strategy, layers, pages), dim=1) for pages in steps])
 
@@ -159,6 +168,10 @@ def _answers(strategy: Strategy, layers: list[Layer], pages: Pages) -> list[torc
         banks = [checks.ask_bank(strategy, layer) for layer in layers]
         last_picks = torch.tensor(list(map(checks.last_pick, banks, layers)))
         picks = checks.ask_picks(strategy, layers, pages, last_picks)
+        for layer, last_pick, chosen in zip(layers, last_picks.tolist(), picks, strict=True):
+            if seeded := checks.ask_seeded_picks(strategy, layer, last_pick):
+                agree = torch.equal(chosen, pages.seeds(layer, seeded.seed) % seeded.count)
+                assert agree, f"pick() and seeded_picks() disagree on {layer.name}"
         return [
             (bank.unfold(0, layer.numel, 1) if bank.ndim == 1 else bank.flatten(1))[chosen].double()
             for bank, layer, chosen in zip(banks, layers, picks, strict=True)

@@ -1,5 +1,3 @@
-from collections.abc import Sequence
-
 import torch
 from pydantic import Field
 
@@ -8,8 +6,8 @@ from kvfill.plugins import (
     Cache,
     Layer,
     Offer,
-    Pages,
     Request,
+    SeededPicks,
     Strategy,
     StrategyOptions,
     hookimpl,
@@ -41,8 +39,8 @@ class Constant(BankStrategy):
     def bank(self, layer: Layer) -> torch.Tensor:
         return self._page
 
-    def pick(self, layers: Sequence[Layer], pages: Pages) -> torch.Tensor:
-        return torch.zeros(len(layers), len(pages), dtype=torch.int64)
+    def seeded_picks(self, layer: Layer) -> SeededPicks:
+        return SeededPicks(count=1)
 
 
 @hookimpl

@@ -4,7 +4,16 @@ from dataclasses import replace
 import torch
 from pydantic import Field
 
-from kvfill.plugins import BankStrategy, Cache, Layer, Pages, Strategy, StrategyOptions, hookimpl
+from kvfill.plugins import (
+    BankStrategy,
+    Cache,
+    Layer,
+    Pages,
+    SeededPicks,
+    Strategy,
+    StrategyOptions,
+    hookimpl,
+)
 
 # Where a page may start. More would make equal pages rarer still, but the bank would no longer
 # be read from the processor's cache.
@@ -37,10 +46,13 @@ class Random(BankStrategy):
     def bank(self, layer: Layer) -> torch.Tensor:
         return self._indexer_stream if layer.kind == "indexer" else self._stream
 
+    def seeded_picks(self, layer: Layer) -> SeededPicks | None:
+        return None if layer.kind == "indexer" else SeededPicks(STARTS, self.options.seed)
+
     def pick(self, layers: Sequence[Layer], pages: Pages) -> torch.Tensor:
-        picks = pages.seeds(layers, self.options.seed).bitwise_and_(STARTS - 1)
-        if rows := [row for row, layer in enumerate(layers) if layer.kind == "indexer"]:
-            picks[rows] = self._consecutive_keys([layers[row] for row in rows], pages)
+        picks = self._consecutive_keys(layers, pages)
+        if rows := [row for row, layer in enumerate(layers) if layer.kind != "indexer"]:
+            picks[rows] = super().pick([layers[row] for row in rows], pages)
         return picks
 
     def _consecutive_keys(self, layers: Sequence[Layer], pages: Pages) -> torch.Tensor:

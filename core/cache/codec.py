@@ -102,6 +102,17 @@ class Codec:
     def within_one_section(self, channels: slice) -> bool:
         return self._section_of(channels) is not None
 
+    def unscaled_at(self, channels: slice) -> tuple[torch.dtype, int] | None:
+        """The type of these channels and their first byte in a record, if they have no scale."""
+        found = self._section_of(channels)
+        if found is None or len(self._record.planes) > 1:
+            return None
+        index, within = found
+        section, fields = self._record.sections[index], self._record.planes[0]
+        before = sum(map(self._field_bytes, fields[: fields.index(Field("data", index))]))
+        start = before + within.start * section.dtype.itemsize
+        return None if section.group else (section.dtype, start)
+
     @contextmanager
     def editing(self, encoded: Sequence[torch.Tensor], channels: slice) -> Iterator[torch.Tensor]:
         """These channels as floats. Changes reach `encoded`, and leave its other sections be."""

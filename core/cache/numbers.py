@@ -1,5 +1,6 @@
 """Floats as the bytes of a cache's number types, with and without scales, and back."""
 
+import functools
 from typing import Literal, NamedTuple
 
 import torch
@@ -93,7 +94,8 @@ def largest(dtype: torch.dtype) -> float:
 def to_bytes(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Values as `dtype`, clamped first: a cast alone would turn large ones into NaN or infinity."""
     if dtype == FP4:  # Torch cannot cast to it.
-        midpoints = (FP4_MAGNITUDES[1:] + FP4_MAGNITUDES[:-1]).to(values.device) / 2
+        magnitudes = _fp4_magnitudes(values.device)
+        midpoints = (magnitudes[1:] + magnitudes[:-1]) / 2
         codes = torch.bucketize(values.abs().contiguous(), midpoints).to(torch.uint8)
         codes += (values < 0).to(torch.uint8) * FP4_SIGN
         return codes[..., ::2] | codes[..., 1::2] << 4
@@ -107,9 +109,16 @@ def to_bytes(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def from_bytes(raw: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if dtype == FP4:
         codes = torch.stack([raw & 15, raw >> 4], dim=-1).flatten(-2).long()
-        return torch.cat([FP4_MAGNITUDES, -FP4_MAGNITUDES]).to(raw.device)[codes]
+        magnitudes = _fp4_magnitudes(raw.device)
+        return torch.cat([magnitudes, -magnitudes])[codes]
     # The copy aligns the bytes for a wider type.
     return raw.flatten().clone().view(dtype).view(*raw.shape[:-1], -1).float()
+
+
+@functools.cache
+def _fp4_magnitudes(device: torch.device) -> torch.Tensor:
+    """Kept, since a copy to a device inside a step would make the host wait."""
+    return FP4_MAGNITUDES.to(device)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvfill.core.cache.block_size import BackendSizes, describe_backends, select_kernel_block_size
 from kvfill.core.cache.page_format import PageFormat
@@ -71,8 +73,8 @@ class ResolvedGroup:
     layers: Sequence[CacheLayer]
     split: int = 1  # pages in a manager block
 
-    def check_blocks(self, block_ids: torch.Tensor) -> None:
-        for block_id in map(int, torch.aminmax(block_ids)):
+    def check_blocks(self, block_ids: NDArray[np.int32]) -> None:
+        for block_id in (block_ids.min(), block_ids.max()):
             if not 0 <= block_id < self.group.num_blocks:
                 raise KVFillError(
                     f"block ID {block_id} is out of range: KV group {self.group.index} has "

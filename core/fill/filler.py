@@ -6,16 +6,18 @@ import numpy as np
 import torch
 
 from kvfill.core.cache.resolver import Group, ResolvedGroup, formats_overlay
-from kvfill.core.fill.plan import GroupPlan
-from kvfill.core.fill.resident import DeviceRoom
-from kvfill.core.fill.sources import ValuesSource, build_sources
-from kvfill.core.writer import Targets, Transfer, Writer
-from kvfill.plugins import BankStrategy, Cache, Pages, Strategy
+from kvfill.core.fill.plan import GroupPlan, planned_pages
+from kvfill.core.fill.replay.room import DeviceRoom
+from kvfill.core.fill.replay.source import replay_sources
+from kvfill.core.fill.sources import Source, ValuesSource, build_sources
+from kvfill.core.writer import Targets, Work, Writer
+from kvfill.plugins import BankStrategy, Cache, ReplayStrategy, Strategy
 from kvfill.plugins.checks import blamed_on
 
-# Pages (of one layer each) in one launch. The tables take up to 24 bytes for each, so this
-# bounds their memory; it is 32 GiB of 64 KiB pages.
-PAGES_PER_LAUNCH = 1 << 19
+# This bounds the memory of a launch's table. An entry is 8 bytes, for a page or for one layer's.
+ENTRIES_PER_LAUNCH = 1 << 19
+# For each page. With fewer, the arrays that describe the pages would outweigh the table.
+LEAST_ENTRIES = 4
 
 
 class Filler:
@@ -26,17 +28,24 @@ class Filler:
         strategy: Strategy,
         groups: Sequence[ResolvedGroup],
         cache: Cache,
-        unbudgeted_share: float = 1.0,
+        room: DeviceRoom | None = None,
     ) -> None:
         self._groups = {group.group.index: group for group in groups if group.layers}
+        self._sources: dict[int, Sequence[Source]] = {}
+        recorded = None
         if self._groups:
             with blamed_on(strategy, "start_worker"):
                 strategy.start_worker(cache)
+                if isinstance(strategy, ReplayStrategy):
+                    recorded = strategy.open_pages(cache)
         written = list(self._groups.values()) if strategy.writes else []
-        targets = [Targets([layer.view]) for group in written for layer in group.layers]
+        targets = [Targets([layer.view for layer in group.layers]) for group in written]
         self.writer = Writer(targets, from_host=not isinstance(strategy, BankStrategy))
-        room = DeviceRoom(unbudgeted_share)
-        self._sources = build_sources(strategy, written, self.writer, room) if written else {}
+        if written and recorded:
+            replays = replay_sources(recorded, written, self.writer, room or DeviceRoom())
+            self._sources = {index: [source] for index, source in replays.items()}
+        elif written:
+            self._sources = build_sources(strategy, written)
 
     def fill(self, plans: Iterable[GroupPlan]) -> int:
         """Write the planned blocks, and return how many bytes that was."""
@@ -45,7 +54,7 @@ class Filler:
         written = 0
         for plan in plans:
             group = self._groups[plan.group]
-            group.check_blocks(torch.from_numpy(plan.block_ids))
+            group.check_blocks(plan.block_ids)
             row_bytes = sum(source.targets.row_bytes for source in self._sources[plan.group])
             written += len(plan.block_ids) * group.split * row_bytes
         for launch in self._launches(plans):
@@ -63,40 +72,27 @@ class Filler:
                     with torch.inference_mode():  # The cache may have been made in this mode.
                         layer.view[: resolved.split].zero_()
 
-    def _launches(self, plans: Sequence[GroupPlan]) -> Iterator[list[Transfer]]:
-        batch: list[Transfer] = []
+    def _launches(self, plans: Sequence[GroupPlan]) -> Iterator[list[Work]]:
+        batch: list[Work] = []
+        waiting = 0
         for plan in plans:
-            for rows, pages in self._pages(plan):
-                for source in self._sources[plan.group]:
+            sources = self._sources[plan.group]
+            per_page = max(LEAST_ENTRIES, *(each.entries_per_page(plan) for each in sources))
+            split = self._groups[plan.group].split
+            for pages in planned_pages(plan, split, ENTRIES_PER_LAUNCH // per_page):
+                for source in sources:
                     if isinstance(source, ValuesSource):
                         # Fresh values are as large as what they fill, so they cannot wait.
-                        yield from ([transfer] for transfer in source.transfers(rows, pages))
+                        yield from ([each] for each in source.work(plan, pages))
                         continue
-                    waiting = sum(transfer.offsets.numel() for transfer in batch)
-                    if batch and waiting + len(rows) * len(source.targets.views) > PAGES_PER_LAUNCH:
-                        yield batch
-                        batch.clear()
-                    batch.extend(source.transfers(rows, pages))
+                    for each in source.work(plan, pages):
+                        if batch and waiting + each.num_entries > ENTRIES_PER_LAUNCH:
+                            yield batch
+                            batch, waiting = [], 0
+                        batch.append(each)
+                        waiting += each.num_entries
         if batch:
             yield batch
-
-    def _pages(self, plan: GroupPlan) -> Iterator[tuple[torch.Tensor, Pages]]:
-        """The plan's kernel pages and their rows, in pieces that fit a launch."""
-        group = self._groups[plan.group]
-        # With few layers, the arrays that describe the pages outweigh the tables.
-        targets = max(4, *(len(source.targets.views) for source in self._sources[plan.group]))
-        step = max(1, PAGES_PER_LAUNCH // (targets * group.split))
-        ends = np.cumsum(plan.counts)
-        for first in range(0, len(plan.block_ids), step):
-            block_ids = plan.block_ids[first : first + step].astype(np.int64)
-            columns = plan.columns[first : first + step].astype(np.int64)
-            counts = np.diff(np.clip(ends, first, first + step), prepend=first)
-            pages = Pages(
-                block_ids=torch.from_numpy(np.repeat(block_ids, group.split)),
-                positions=group.pages_of(torch.from_numpy(columns)),
-                keys=torch.from_numpy(np.repeat(plan.keys, counts * group.split)),
-            )
-            yield group.pages_of(torch.from_numpy(block_ids)), pages
 
 
 def _plan_of_every_block(group: Group) -> GroupPlan:

@@ -1,22 +1,24 @@
-"""Turns a strategy's answers for one group's pages into transfers: a class for each path."""
+"""Turns a strategy's answers for one group's pages into the writer's work: a class for each."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from kvfill.core.cache.resolver import CacheLayer, ResolvedGroup
 from kvfill.core.fill.banks import Plane, encode_bank, problems_with
-from kvfill.core.fill.recorded import recorded_sources
-from kvfill.core.fill.resident import DeviceRoom
-from kvfill.core.recording.replay.raw_pages import RawPages
-from kvfill.core.writer import Buffers, Targets, Transfer, Writer
+from kvfill.core.fill.plan import GroupPlan, PlannedPages
+from kvfill.core.writer import Bank, Banks, BankTransfer, Buffers, Targets, Transfer, Work
+from kvfill.core.writer.bus import HOST
 from kvfill.log import logger
-from kvfill.plugins import BankStrategy, Pages, RawStrategy, Strategy, checks
+from kvfill.plugins import BankStrategy, Pages, RawStrategy, SeededPicks, Strategy, checks
+from kvfill.plugins.hashing import page_words
+from kvfill.plugins.inputs import seed_factor
 
 # The most values that `Strategy.values` is asked for at once, unless one page has more.
 VALUES_PER_CALL = 1 << 20
-HOST = torch.device("cpu")
 
 
 class Source(Protocol):
@@ -24,21 +26,18 @@ class Source(Protocol):
 
     targets: Targets
 
-    def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]: ...
+    def entries_per_page(self, plan: GroupPlan) -> int:
+        """In the tables of its work."""
+        return len(self.targets) + 1
+
+    def work(self, plan: GroupPlan, pages: PlannedPages) -> Iterator[Work]: ...
 
 
-class ZeroSource:
-    """For formats in which arbitrary values are not safe."""
-
-    def __init__(self, layers: Sequence[CacheLayer]) -> None:
-        self.targets = Targets([layer.view for layer in layers])
-        size = int(self.targets.page_bytes.max())
-        self._zeros = Buffers([torch.zeros(size, dtype=torch.uint8, device=self.targets.device)])
-
-    def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
-        first = torch.tensor([[0]])
-        offsets = first.expand(len(self.targets.views), len(rows))
-        yield Transfer(self.targets, rows, self._zeros, first, offsets)
+class EncodedLayer(NamedTuple):
+    target: CacheLayer
+    planes: list[Plane]
+    last_pick: int
+    seeded: SeededPicks | None
 
 
 class BankCache:
@@ -51,8 +50,7 @@ class BankCache:
         self._encoded: dict[object, tuple[torch.Tensor, list[Plane]]] = {}
         self._checked: set[object] = set()
 
-    def planes(self, target: CacheLayer) -> tuple[list[Plane], int]:
-        """The encoded bank, and the last pick that it allows."""
+    def encode(self, target: CacheLayer) -> EncodedLayer:
         bank = checks.ask_bank(self.strategy, target.layer)
         codec, device = target.page_format.codec, target.view.device
         key = (id(bank), device, codec.dtype if bank.ndim == 1 and codec.is_elementwise else codec)
@@ -61,33 +59,48 @@ class BankCache:
         if (use := (key, target.layer.kind, target.page_format.keeps_order)) not in self._checked:
             self._checked.add(use)
             self.problems += problems_with(bank, target)
-        return self._encoded[key][1], checks.last_pick(bank, target.layer)
+        last_pick = checks.last_pick(bank, target.layer)
+        seeded = checks.ask_seeded_picks(self.strategy, target.layer, last_pick)
+        return EncodedLayer(target, self._encoded[key][1], last_pick, seeded)
 
 
-class BankSource:
-    """Pages that a strategy picks from its encoded banks."""
+class SeededSource(Source):
+    """Pages that the kernel picks from banks, by a word for each page that all layers share."""
 
-    def __init__(self, banks: BankCache, layers: Sequence[CacheLayer]) -> None:
-        self._strategy = banks.strategy
-        self._layers = [target.layer for target in layers]
-        encoded, last_picks = zip(*map(banks.planes, layers), strict=True)
-        planes = [plane for of_layer in encoded for plane in of_layer]
-        self.targets = Targets([view for layer in layers for view in layer.planes()])
-        self._last_picks = torch.tensor(last_picks)
-        self._layer_of_plane = torch.tensor([i for i, own in enumerate(encoded) for _ in own])
-        self._buffers = Buffers([plane.buffer for plane in planes])
-        self._which = torch.arange(len(planes))[:, None]
-        self._granules = torch.tensor([[plane.granule] for plane in planes])
-        self._steps = torch.tensor([[plane.step] for plane in planes])
+    def __init__(self, banks: Banks, seed: int = 0) -> None:
+        self.targets, self._banks, self._seed = banks.targets, banks, seed
+        self._has_choice = any(bank.mask for bank in banks.banks)
 
-    def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
-        picks = checks.ask_picks(self._strategy, self._layers, pages, self._last_picks)
-        offsets = picks.index_select(0, self._layer_of_plane)
-        offsets.div_(self._granules, rounding_mode="trunc").mul_(self._steps)
-        yield Transfer(self.targets, rows, self._buffers, self._which, offsets)
+    def entries_per_page(self, plan: GroupPlan) -> int:
+        return 2
+
+    def work(self, plan: GroupPlan, pages: PlannedPages) -> Iterator[Work]:
+        if self._has_choice:
+            words = page_words(pages.keys, pages.positions, self._seed)
+        else:
+            words = np.zeros_like(pages.rows)
+        yield BankTransfer(self._banks, pages.rows, words[None])
 
 
-class RawSource:
+class PickedSource(Source):
+    """Pages that a strategy picks from its banks inside the step."""
+
+    def __init__(self, strategy: BankStrategy, layers: Sequence[EncodedLayer]) -> None:
+        self._strategy, self._banks = strategy, _banks_of(layers)
+        self.targets = self._banks.targets
+        self._layers = [each.target.layer for each in layers]
+        self._last_picks = torch.tensor([each.last_pick for each in layers])
+        self._layer_of_plane = np.array([i for i, each in enumerate(layers) for _ in each.planes])
+
+    def ask(self, pages: Pages) -> torch.Tensor:
+        return checks.ask_picks(self._strategy, self._layers, pages, self._last_picks)
+
+    def work(self, plan: GroupPlan, pages: PlannedPages) -> Iterator[Work]:
+        picks = self.ask(pages.for_strategy()).numpy()
+        yield BankTransfer(self._banks, pages.rows, picks[self._layer_of_plane])
+
+
+class RawSource(Source):
     """Pages that an engine wrote, from a plugin's own buffers."""
 
     def __init__(
@@ -98,13 +111,14 @@ class RawSource:
         self._layers = [target.layer for target in layers]
         self.targets = Targets([layer.view for layer in layers])
 
-    def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
-        sizes = self._buffers.sizes
-        which, offsets = checks.ask_locations(self._strategy, self._layers, pages, sizes)
-        yield Transfer(self.targets, rows, self._buffers, torch.atleast_2d(which), offsets)
+    def work(self, plan: GroupPlan, pages: PlannedPages) -> Iterator[Work]:
+        asked, sizes = pages.for_strategy(), torch.from_numpy(self._buffers.sizes)
+        which, offsets = checks.ask_locations(self._strategy, self._layers, asked, sizes)
+        located = np.atleast_2d(which.numpy()), offsets.numpy()
+        yield Transfer(self.targets, pages.rows, self._buffers, *located)
 
 
-class ValuesSource:
+class ValuesSource(Source):
     """Values that a strategy makes inside the step."""
 
     def __init__(self, strategy: Strategy, target: CacheLayer) -> None:
@@ -112,52 +126,75 @@ class ValuesSource:
         self._target = target
         self.targets = Targets(target.planes())
 
-    def transfers(self, rows: torch.Tensor, pages: Pages) -> Iterator[Transfer]:
-        layer = self._target.layer
+    def work(self, plan: GroupPlan, pages: PlannedPages) -> Iterator[Work]:
+        layer, asked = self._target.layer, pages.for_strategy()
         step = max(1, VALUES_PER_CALL // layer.numel)
-        for first in range(0, len(pages), step):
+        for first in range(0, len(asked), step):
             some = slice(first, first + step)
-            values = checks.ask_values(self._strategy, layer, pages[some])
+            values = checks.ask_values(self._strategy, layer, asked[some])
             planes = encode_bank(values, self._target.page_format, HOST)
-            offsets = self.targets.page_bytes * torch.arange(len(values))
+            offsets = self.targets.page_bytes * np.arange(len(values))
             buffers = Buffers([plane.buffer for plane in planes])
-            which = torch.arange(len(planes))[:, None]
-            yield Transfer(self.targets, rows[some], buffers, which, offsets)
+            which = np.arange(len(planes))[:, None]
+            yield Transfer(self.targets, pages.rows[some], buffers, which, offsets)
 
 
 def build_sources(
-    strategy: Strategy, groups: Sequence[ResolvedGroup], writer: Writer, room: DeviceRoom
-) -> dict[int, list[Source]]:
+    strategy: Strategy, groups: Sequence[ResolvedGroup]
+) -> dict[int, Sequence[Source]]:
     """Each group's sources, after a dry run that finds what it can before a byte is written."""
     if isinstance(strategy, RawStrategy):
-        tensors = checks.ask_buffers(strategy)
-        if isinstance(tensors, RawPages):
-            recorded = recorded_sources(strategy, tensors, groups, writer, room)
-            return {index: [source] for index, source in recorded.items()}
-        buffers = Buffers(tensors)
-        return {
-            resolved.group.index: [RawSource(strategy, buffers, resolved.layers)]
-            for resolved in groups
-        }
+        buffers = Buffers(checks.ask_buffers(strategy))
+        return {each.group.index: [RawSource(strategy, buffers, each.layers)] for each in groups}
 
     positions = torch.tensor([0, 1, 4097])
     trial = Pages(block_ids=positions + 1, positions=positions, keys=positions * 7919)
     banks = BankCache(strategy) if isinstance(strategy, BankStrategy) else None
     problems = banks.problems if banks else []
-    by_group: dict[int, list[Source]] = {}
+    by_group: dict[int, Sequence[Source]] = {}
     for resolved in groups:
-        sources = by_group[resolved.group.index] = []
+        sources: list[Source] = []
         pages = trial if resolved.group.is_positional else trial[:1]
         if opaque := [layer for layer in resolved.layers if layer.is_opaque]:
-            sources.append(ZeroSource(opaque))
+            sources.append(_zeros_for(opaque))
         encodable = [layer for layer in resolved.layers if not layer.is_opaque]
-        if banks and encodable:
-            sources.append(BankSource(banks, encodable))
-            next(sources[-1].transfers(pages.block_ids, pages))
+        if banks:
+            sources += _bank_sources(banks, encodable, pages)
         else:
             for layer in encodable:
                 problems += problems_with(checks.ask_values(strategy, layer.layer, pages), layer)
                 sources.append(ValuesSource(strategy, layer))
+        by_group[resolved.group.index] = sources
     for problem in dict.fromkeys(problems):
         logger.warning("%s.", problem)
     return by_group
+
+
+def _zeros_for(layers: Sequence[CacheLayer]) -> Source:
+    """For formats in which arbitrary values are not safe."""
+    targets = Targets([layer.view for layer in layers])
+    size = int(targets.page_bytes.max())
+    zeros = Bank(torch.zeros(size, dtype=torch.uint8, device=targets.device), step=size)
+    return SeededSource(Banks(targets, [zeros] * len(layers)))
+
+
+def _bank_sources(banks: BankCache, layers: Sequence[CacheLayer], trial: Pages) -> list[Source]:
+    by_seed: dict[int | None, list[EncodedLayer]] = defaultdict(list)
+    for encoded in map(banks.encode, layers):
+        by_seed[encoded.seeded.seed if encoded.seeded else None].append(encoded)
+    sources: list[Source] = []
+    for seed, alike in by_seed.items():
+        if seed is None:
+            sources.append(picked := PickedSource(banks.strategy, alike))
+            picked.ask(trial)
+        else:
+            sources.append(SeededSource(_banks_of(alike), seed))
+    return sources
+
+
+def _banks_of(layers: Sequence[EncodedLayer]) -> Banks:
+    banks = []
+    for target, planes, _, seeded in layers:
+        factor, mask = (seed_factor(target.layer), seeded.count - 1) if seeded else (0, 0)
+        banks += [Bank(plane.buffer, plane.step, plane.granule, factor, mask) for plane in planes]
+    return Banks(Targets([view for each in layers for view in each.target.planes()]), banks)

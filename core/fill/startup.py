@@ -7,7 +7,7 @@ from kvfill.core.cache.resolver import CacheLayer, Group, ResolvedGroup, formats
 from kvfill.core.config import FillConfig
 from kvfill.core.fill.banks import TIED_SCORES
 from kvfill.log import FOR_SERVERS, logger
-from kvfill.plugins import RawStrategy, Strategy
+from kvfill.plugins import RawStrategy, ReplayStrategy, Strategy
 
 HEADINGS = ("group", "kind", "layers", "block", "kernel block", "dtype", "writes")
 
@@ -92,7 +92,7 @@ def _stored_as(layer: CacheLayer) -> str:
 def _what_is_written(strategy: Strategy, layer: CacheLayer) -> str:
     if not strategy.writes:
         return "nothing"
-    if isinstance(strategy, RawStrategy) or not layer.is_opaque:
+    if isinstance(strategy, RawStrategy | ReplayStrategy) or not layer.is_opaque:
         return strategy.name
     return "zeros (circular buffer)" if layer.page_format.kind == "ring" else "zeros (no codec)"
 

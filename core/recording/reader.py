@@ -15,7 +15,6 @@ from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.manifest import RecordedPrompt, read_manifest
 from kvfill.core.recording.mapping import map_file
 from kvfill.core.recording.page_file import TOKENS, prompt_id, tensors_for
-from kvfill.core.recording.replay.watch import WatchedFile
 from kvfill.core.recording.safetensors import ITEM_BYTES, StoredTensor, read_header
 
 MAX_READERS, FILES_AT_ONCE = 8, 64
@@ -40,7 +39,7 @@ class RecordingReader:
 
     def tokens(self, prompt: RecordedPrompt) -> bytes:
         """The prompt, as little-endian 32-bit integers."""
-        with self._whole_file(prompt, 0) as path, path.open("rb") as file:
+        with self.whole_file(prompt, 0) as path, path.open("rb") as file:
             file.seek(self._tensors(path, prompt, 0)[TOKENS].start)
             tokens = file.read(prompt.tokens * ITEM_BYTES["I32"])
         if prompt_id(tokens) != prompt.id:
@@ -48,7 +47,7 @@ class RecordingReader:
         return tokens
 
     def open(self, prompt: RecordedPrompt, rank: int, verify: bool) -> MappedPages:
-        with self._whole_file(prompt, rank) as path:
+        with self.whole_file(prompt, rank) as path:
             data = map_file(path)
             # Hashing through the mapping also spares the first replay its page faults.
             if (
@@ -69,12 +68,9 @@ class RecordingReader:
     def open_rank(self, rank: int, verify: bool) -> list[MappedPages]:
         return list(self.open_each(rank, verify))
 
-    def watch(self, prompt: RecordedPrompt, rank: int) -> WatchedFile:
-        with self._whole_file(prompt, rank) as path:
-            return WatchedFile(path)
-
     @contextmanager
-    def _whole_file(self, prompt: RecordedPrompt, rank: int) -> Iterator[Path]:
+    def whole_file(self, prompt: RecordedPrompt, rank: int) -> Iterator[Path]:
+        """The file's path, if it is in the folder and has the size that the manifest says."""
         file = prompt.files[rank]
         path = self.folder / file.path
         try:

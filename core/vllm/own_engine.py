@@ -16,6 +16,7 @@ import torch
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from kvfill.core.config import FillConfig
 from kvfill.core.recording.manifest import PageFile, RankLayers
@@ -84,7 +85,9 @@ class OwnEngineConnector(KVFillConnector):
         else:
             if key not in self._workers:
                 config = self.read_config({"strategy": choice})
-                self._workers[key] = ConnectorWorker(config, self._vllm_config, self._groups)
+                self._workers[key] = ConnectorWorker(
+                    config, self._vllm_config, self._groups, self._room
+                )
             self._worker = self._workers[key]
 
     def get_warnings(self) -> list[str]:
@@ -116,12 +119,14 @@ class OwnEngineConnector(KVFillConnector):
     def bind_connector_metadata(self, connector_metadata: FillMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         if self._recorder and (chunk := getattr(connector_metadata, "chunk", None)):
-            self._recorder.clear_new_blocks(chunk)
+            with gpu_sync_allowed():
+                self._recorder.clear_new_blocks(chunk)
 
     def wait_for_save(self) -> None:
         # Not `save_kv_layer`: recurrent layers and CUDA graphs never call it.
         if self._recorder and (chunk := getattr(self._connector_metadata, "chunk", None)):
-            self._recorder.save(chunk)
+            with gpu_sync_allowed():  # Recording cannot help waiting for the device.
+                self._recorder.save(chunk)
 
 
 # Some models admit a connector only under the built-in one's name.

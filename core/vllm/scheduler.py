@@ -117,7 +117,7 @@ class ConnectorScheduler:
         start, offer = state.num_cached_tokens, state.offer
         num_offered_tokens = self._num_offered_tokens(state)
         if num_external_tokens:
-            self._plan_blocks(blocks, start, start + num_external_tokens, offer.key or 0)
+            self._plan_blocks(blocks, start, start + num_external_tokens, offer)
         # A recurrent state is right only for the length that it was offered for.
         cut_short = self._has_state and num_external_tokens < num_offered_tokens
         admission = Admission(
@@ -214,7 +214,7 @@ class ConnectorScheduler:
         # Each changed file is named, but a strategy could fail in new words for every request.
         self.accounting.warn_once(str(error), topic=None if changed else "strategy_error")
 
-    def _plan_blocks(self, blocks: KVCacheBlocks, start: int, stop: int, key: int) -> None:
+    def _plan_blocks(self, blocks: KVCacheBlocks, start: int, stop: int, offer: Offer) -> None:
         for group in self._groups:
             table = blocks.blocks[group.index]
             columns = columns_holding(group, start, stop, len(table))
@@ -226,4 +226,4 @@ class ConnectorScheduler:
                 continue
             wanted = table[columns.start : columns.stop]
             block_ids = array("I", [block.block_id for block in wanted])
-            self._plan.add(group, columns.start, np.frombuffer(block_ids, np.int32), key)
+            self._plan.add(group, columns.start, np.frombuffer(block_ids, np.int32), offer)

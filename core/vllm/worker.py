@@ -10,9 +10,9 @@ from kvfill.core.cache.resolver import ResolvedGroup
 from kvfill.core.config import FillConfig
 from kvfill.core.fill.filler import Filler
 from kvfill.core.fill.plan import GroupPlan
+from kvfill.core.fill.replay.room import DeviceRoom
 from kvfill.core.fill.startup import filled_at_startup, report_groups
 from kvfill.core.fill.stopwatch import Stopwatch
-from kvfill.core.vllm.compat import unbudgeted_share
 from kvfill.core.vllm.identity import identity
 from kvfill.core.vllm.layers import worker_rank
 from kvfill.core.vllm.metrics import FillStats
@@ -34,10 +34,14 @@ class ConnectorWorker:
     """Ready to fill once it is built: the strategy has started, and has passed a dry run."""
 
     def __init__(
-        self, config: FillConfig, vllm_config: VllmConfig, groups: Sequence[ResolvedGroup]
+        self,
+        config: FillConfig,
+        vllm_config: VllmConfig,
+        groups: Sequence[ResolvedGroup],
+        room: DeviceRoom,
     ) -> None:
         cache = describe_cache(vllm_config, groups)
-        self._filler = Filler(config.strategy, groups, cache, unbudgeted_share(vllm_config))
+        self._filler = Filler(config.strategy, groups, cache, room)
         self._startup_groups = filled_at_startup(config, [resolved.group for resolved in groups])
         self._stats = FillStats()
         on_gpu = any(layer.view.is_cuda for group in groups for layer in group.layers)

@@ -4,9 +4,11 @@ import ctypes
 import functools
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from llvmlite.binding import ffi
@@ -15,7 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kvfill.core.writer import table as t
-from kvfill.core.writer.transfer import Buffers, Targets, Transfer
+from kvfill.core.writer.transfer import BankTransfer, Buffers, Targets, Transfer
 
 LINE = 64
 # Shorter runs that are off a cache line would be mostly head and tail.
@@ -37,7 +39,7 @@ getattr(ffi.lib, "_fntab", {})["__dict__"] = {}
 
 
 @intrinsic
-def _load(_: Any, address: Any, index: Any) -> Any:
+def load(_: Any, address: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(builder.gep(builder.inttoptr(args[0], _I64.as_pointer()), [args[1]]))
 
@@ -45,7 +47,7 @@ def _load(_: Any, address: Any, index: Any) -> Any:
 
 
 @intrinsic
-def _fetch_and_increment(_: Any, address: Any) -> Any:
+def fetch_and_increment(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         counter = builder.inttoptr(args[0], _I64.as_pointer())
         return builder.atomic_rmw("add", counter, _I64(1), "monotonic")
@@ -54,7 +56,7 @@ def _fetch_and_increment(_: Any, address: Any) -> Any:
 
 
 @intrinsic
-def _memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
+def memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2]]
         cgutils.raw_memcpy(builder, *pointers, args[2], 1)
@@ -107,8 +109,8 @@ def _copy_run(target: int, source: int, size: int, streams: int, ahead: int) -> 
     if (target | size) & (LINE - 1):
         head = size if size < MIN_UNALIGNED_STREAM else -target & (LINE - 1)
         tail = (size - head) & (LINE - 1)
-        _memcpy(target, source, head)
-        _memcpy(target + size - tail, source + size - tail, tail)
+        memcpy(target, source, head)
+        memcpy(target + size - tail, source + size - tail, tail)
         target, source, size = target + head, source + head, size - head - tail
     if streams:
         for at in range(0, size, LINE):
@@ -119,22 +121,32 @@ def _copy_run(target: int, source: int, size: int, streams: int, ahead: int) -> 
 
 
 @numba.njit(inline="always")
+def _source(job: int, word: int) -> int:
+    if load(job, t.FACTOR):
+        word = word * load(job, t.FACTOR) >> 32 & load(job, t.MASK)
+    if load(job, t.GRANULE) > 1:
+        word //= load(job, t.GRANULE)
+    address: int = load(job, t.BANK) + word * load(job, t.STEP)
+    return address
+
+
+@numba.njit(inline="always")
 def _copy_share(table: int, job: int, first: int, shares: int, streams: int) -> None:
-    outer, inner, run = _load(job, t.OUTER), _load(job, t.INNER), _load(job, t.RUN)
-    outer_stride, outer_source = _load(job, t.OUTER_STRIDE), _load(job, t.OUTER_SOURCE_STRIDE)
-    inner_stride, inner_source = _load(job, t.INNER_STRIDE), _load(job, t.INNER_SOURCE_STRIDE)
+    outer, inner, run = load(job, t.OUTER), load(job, t.INNER), load(job, t.RUN)
+    outer_stride, outer_source = load(job, t.OUTER_STRIDE), load(job, t.OUTER_SOURCE_STRIDE)
+    inner_stride, inner_source = load(job, t.INNER_STRIDE), load(job, t.INNER_SOURCE_STRIDE)
     pages, rows_at, row_stride = (
-        _load(job, t.PAGES),
-        _load(job, t.ROWS_AT),
-        _load(job, t.ROW_STRIDE),
+        load(job, t.PAGES),
+        load(job, t.ROWS_AT),
+        load(job, t.ROW_STRIDE),
     )
     for page in range(first, pages, shares):
-        row = _load(table, rows_at + page)
-        target = _load(job, t.ADDRESS) + row * row_stride
+        row = load(table, rows_at + page)
+        target = load(job, t.ADDRESS) + row * row_stride
         ahead = NEAR
         if page + shares < pages and outer * inner * run <= MAX_FETCHED_PAGE:
-            ahead = (_load(table, rows_at + page + shares) - row) * row_stride
-        source = _load(table, _load(job, t.SOURCES_AT) + page)
+            ahead = (load(table, rows_at + page + shares) - row) * row_stride
+        source = _source(job, load(table, load(job, t.WORDS_AT) + page))
         for i in range(outer):
             for j in range(inner):
                 _copy_run(
@@ -150,17 +162,17 @@ def _copy_share(table: int, job: int, first: int, shares: int, streams: int) -> 
 def _work(order: int) -> None:
     """Claim shares until none is left. `order` points at the next share and these four."""
     table, jobs, shares, streams = (
-        _load(order, 1),
-        _load(order, 2),
-        _load(order, 3),
-        _load(order, 4),
+        load(order, 1),
+        load(order, 2),
+        load(order, 3),
+        load(order, 4),
     )
-    share = _fetch_and_increment(order)
+    share = fetch_and_increment(order)
     while share < shares:
         for job in range(jobs):
             first = (share + job) % shares
             _copy_share(table, table + job * t.JOB_FIELDS * 8, first, shares, streams)
-        share = _fetch_and_increment(order)
+        share = fetch_and_increment(order)
     _fence()
 
 
@@ -172,10 +184,28 @@ if _run_on_team is not None:
     _run_on_team.restype = None
 
 
-def write(transfers: Sequence[Transfer]) -> None:
-    num_bytes = sum(transfer.num_bytes for transfer in transfers)
-    threads = max(1, min(torch.get_num_threads(), num_bytes // MIN_BYTES_PER_THREAD))
-    _launch(t.build_table(transfers), threads, streaming_is_faster())
+# Nothing watches numba compile.
+starting_up = nullcontext
+
+
+def write(transfers: Sequence[t.Copy], most_threads: int | None = None) -> None:
+    threads = threads_for(sum(each.num_bytes for each in transfers), most_threads)
+    # With no bus in the way, reading a page once for many rows saves nothing.
+    by_row = [each if isinstance(each, BankTransfer) else each.row_by_row() for each in transfers]
+    _launch(t.build_table(by_row), threads, streaming_is_faster())
+
+
+def threads_for(num_bytes: int, most_threads: int | None = None) -> int:
+    return max(1, min(most_threads or torch.get_num_threads(), num_bytes // MIN_BYTES_PER_THREAD))
+
+
+def run_on_threads(work: Any, threads: int, *arguments: int) -> None:
+    """Call a `cfunc` on each thread, with the address of a counter that the arguments follow."""
+    order = (ctypes.c_int64 * (1 + len(arguments)))(0, *arguments)
+    if threads > 1 and _run_on_team is not None:
+        _run_on_team(work.address, ctypes.addressof(order), threads, 0)
+    else:
+        work.ctypes(ctypes.addressof(order))
 
 
 @functools.cache
@@ -183,8 +213,8 @@ def streaming_is_faster() -> bool:
     """Which kind of store wins depends on the processor, so the first write tries both."""
     scratch = torch.zeros(TRIAL_PAGES, 1, 1, TRIAL_PAGE_BYTES, dtype=torch.uint8)
     page = Buffers([torch.ones(TRIAL_PAGE_BYTES, dtype=torch.uint8)])
-    rows = torch.arange(TRIAL_PAGES).flip(0)  # Backwards, so that no page runs into the next.
-    zeros = torch.zeros(1, TRIAL_PAGES, dtype=torch.int64)
+    rows = np.arange(TRIAL_PAGES)[::-1]  # Backwards, so that no page runs into the next.
+    zeros = np.zeros((1, TRIAL_PAGES), np.int64)
     table = t.build_table([Transfer(Targets([scratch]), rows, page, zeros, zeros)])
 
     def seconds(streams: bool) -> float:
@@ -199,8 +229,4 @@ def streaming_is_faster() -> bool:
 
 
 def _launch(table: t.Table, threads: int, streams: bool) -> None:
-    order = (ctypes.c_int64 * 5)(0, table.entries.data_ptr(), table.jobs, threads, streams)
-    if threads > 1 and _run_on_team is not None:
-        _run_on_team(_work.address, ctypes.addressof(order), threads, 0)
-    else:
-        _work.ctypes(ctypes.addressof(order))
+    run_on_threads(_work, threads, table.entries.data_ptr(), table.jobs, threads, streams)

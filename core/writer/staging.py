@@ -1,69 +1,96 @@
-"""Brings pages that live on the host to a device, through a bounded staging area."""
+"""Brings pages in pageable memory within a GPU's reach, through a bounded staging area."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 
-from kvfill.core.writer.transfer import Buffers, Targets, Transfer
+from kvfill.core.writer import bus
+from kvfill.core.writer.moves import Moves
+from kvfill.core.writer.transfer import Buffers, Ints, Place, Targets, Transfer, columns_of
 
-Kernel = Callable[[Sequence[Transfer]], None]
+Located = Transfer | Moves
+Gather = Callable[[Sequence[Transfer]], None]
 
-SLOT_BYTES = 16 << 20
+# Large enough that the host's work for each launch is small beside the slot's time on the bus.
+SLOT_BYTES = 64 << 20
+PAGE_ALIGNMENT = 64
+# One thread gathers at a tenth of the bus's speed.
+MOST_THREADS = 8
+FIRST_BUFFER = np.zeros((1, 1), np.int64)
+
+
+def gather_threads() -> int:
+    """Not torch's number, which vLLM sets to one in a GPU worker."""
+    return min(MOST_THREADS, len(os.sched_getaffinity(0)))
+
+
+def staged_row_bytes(targets: Targets) -> int:
+    return int(_padded(targets.page_bytes).sum())
+
+
+class Slot:
+    """Pinned memory for some source pages, each with every target's bytes side by side."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.buffers = Buffers([bus.host_bytes(size, device)], [Place.PINNED])
+        self.was_read = torch.Event(device) if device.type == "cuda" else None
+        self._divided: dict[bytes, tuple[Targets, Ints]] = {}
+
+    def divided_for(self, targets: Targets) -> tuple[Targets, Ints]:
+        """The slot as targets to gather into, and where each one's first page starts."""
+        key = targets.page_bytes.tobytes()
+        if key not in self._divided:
+            padded, row_bytes = _padded(targets.page_bytes), staged_row_bytes(targets)
+            starts, memory = padded.cumsum(0) - padded, self.buffers.tensors[0]
+            rows = memory[: len(memory) // row_bytes * row_bytes].view(-1, 1, 1, row_bytes)
+            spans = np.hstack([starts, targets.page_bytes]).tolist()
+            self._divided[key] = Targets([rows.narrow(3, *span) for span in spans]), starts
+        return self._divided[key]
 
 
 class Stager:
-    """Two pinned slots and one on the device: the host fills a slot while the other is written."""
+    """Two slots: the host's threads gather into one while the device reads the other in place."""
 
-    def __init__(self, device: torch.device, gather: Kernel, slot_bytes: int) -> None:
-        on_gpu = device.type == "cuda"
+    def __init__(self, device: torch.device, gather: Gather, slot_bytes: int) -> None:
         self.slot_bytes = slot_bytes
-        self._gather = gather
-        self._landing = Buffers([torch.empty(slot_bytes, dtype=torch.uint8, device=device)])
-        self._slots = [
-            (
-                torch.empty(slot_bytes, dtype=torch.uint8, pin_memory=on_gpu),
-                torch.Event(device) if on_gpu else None,
-            )
-            for _ in range(2)
-        ]
+        self._device, self._gather = device, gather
+        self._slots = [Slot(slot_bytes, device) for _ in range(2)]
 
-    def stage(self, transfer: Transfer) -> Iterator[Transfer]:
-        """Yield the transfer in pieces that read from the device. Launch each before the next."""
-        which = transfer.which.expand_as(transfer.offsets)
-        for chosen in self._target_ranges(transfer.targets):
-            targets = Targets(transfer.targets.views[chosen])
-            step = self.slot_bytes // targets.row_bytes
-            for first in range(0, len(transfer.rows), step):
-                pages = slice(first, first + step)
-                offsets = transfer.offsets[chosen, pages]
-                rows = transfer.rows[pages]
-                yield self._land(
-                    Transfer(targets, rows, transfer.buffers, which[chosen, pages], offsets)
-                )
+    def stage(self, work: Located) -> Iterator[Located]:
+        """Yield the work in pieces that read from a slot. Launch each before asking for more."""
+        row_bytes, num_pages = staged_row_bytes(work.targets), work.offsets.shape[1]
+        step = self.slot_bytes // row_bytes
+        for first in range(0, num_pages, step):
+            pages = np.arange(first, min(first + step, num_pages))
+            self._slots.reverse()
+            slot = self._slots[0]
+            if slot.was_read is not None:
+                slot.was_read.synchronize()  # Only this slot's last reader; it bounds the memory.
+            packed, starts = slot.divided_for(work.targets)
+            order, located = pages - first, (columns_of(work.which, pages), work.offsets[:, pages])
+            self._gather([Transfer(packed, order, work.buffers, *located)])
+            yield work.with_pages(pages, slot.buffers, FIRST_BUFFER, starts + order * row_bytes)
+            if slot.was_read is not None:
+                slot.was_read.record(torch.accelerator.current_stream(self._device))
 
-    def _target_ranges(self, targets: Targets) -> Iterator[slice]:
-        """Runs of targets whose pages for one row fit a slot."""
-        first = used = 0
-        for index, runs in enumerate(targets.page_runs):
-            if used + runs.page_bytes > self.slot_bytes:
-                yield slice(first, index)
-                first, used = index, 0
-            used += runs.page_bytes
-        yield slice(first, None)
 
-    def _land(self, piece: Transfer) -> Transfer:
-        self._slots.reverse()
-        slot, copied = self._slots[0]
-        if copied is not None:
-            copied.synchronize()  # Only this slot's last copy; it is what bounds the memory.
-        order = torch.arange(len(piece.rows))
-        sizes = piece.targets.page_bytes * len(order)
-        parts = slot[: piece.num_bytes].split(sizes.flatten().tolist())
-        packed = Targets([part.view(len(order), 1, 1, -1) for part in parts])
-        self._gather([Transfer(packed, order, piece.buffers, piece.which, piece.offsets)])
-        landing = self._landing.tensors[0]
-        landing[: piece.num_bytes].copy_(slot[: piece.num_bytes], non_blocking=True)
-        if copied is not None:
-            copied.record()
-        offsets = sizes.cumsum(0) - sizes + order * piece.targets.page_bytes
-        return Transfer(piece.targets, piece.rows, self._landing, torch.tensor([[0]]), offsets)
+def by_reach(work: Located) -> tuple[Located | None, Located | None]:
+    """The part whose pages a GPU reads in place, and the part that must be staged."""
+    pageable = work.buffers.is_pageable[work.which]
+    if not pageable.any():
+        return work, None
+    if pageable.all():
+        return None, work
+    if (pageable != pageable[:1]).any():
+        raise ValueError("a source page must be pageable for every target or for none")
+    in_place, staged = (
+        work.with_pages(pages, work.buffers, work.which[:, pages], work.offsets[:, pages])
+        for pages in (np.flatnonzero(~pageable[0]), np.flatnonzero(pageable[0]))
+    )
+    return in_place, staged
+
+
+def _padded(sizes: Ints) -> Ints:
+    return -(-sizes // PAGE_ALIGNMENT) * PAGE_ALIGNMENT

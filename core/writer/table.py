@@ -1,15 +1,17 @@
-"""The one int64 array from which a kernel reads a whole step's work.
+"""The one int64 array from which a kernel reads all the pages that a step copies.
 
-It starts with a job for each target: a `PageRuns` and then the last four fields below. After the
-jobs come each transfer's rows, and a source address for each target and row.
+It starts with a job for each target: a `PageRuns`, a `Bank`, and the last five fields below. After
+the jobs come each transfer's rows and words. Where a transfer has no bank, its words are addresses.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from kvfill.core.writer.transfer import Transfer
+from kvfill.core.writer import bus
+from kvfill.core.writer.transfer import BankTransfer, Transfer, grouped
 
 (
     ADDRESS,
@@ -21,15 +23,24 @@ from kvfill.core.writer.transfer import Transfer
     INNER_STRIDE,
     INNER_SOURCE_STRIDE,
     RUN,
+    BANK,
+    STEP,
+    GRANULE,
+    FACTOR,
+    MASK,
     PAGES,
     ROWS_AT,
-    SOURCES_AT,
+    STARTS_AT,  # Page p goes to rows `starts[p]` to `starts[p + 1]`; with 0 here, to row p.
+    WORDS_AT,
     FIRST_TILE,
-) = range(13)
+) = range(19)
 JOB_FIELDS = FIRST_TILE + 1
+NO_BANK = (0, 1, 1, 0, 0)
 
-# A GPU program copies one tile of one page.
+# A GPU program copies one tile of one source page.
 TILE_BYTES = 32768
+
+Copy = Transfer | BankTransfer
 
 
 class Table(NamedTuple):
@@ -38,22 +49,41 @@ class Table(NamedTuple):
     tiles: int
 
 
-def build_table(transfers: Sequence[Transfer], pinned: bool = False) -> Table:
-    jobs = sum(len(transfer.targets.page_runs) for transfer in transfers)
-    size = jobs * JOB_FIELDS + sum(len(t.rows) + t.offsets.numel() for t in transfers)
-    entries = torch.empty(size, dtype=torch.int64, pin_memory=pinned)
-    fields: list[int] = []
-    tiles = 0
-    end = jobs * JOB_FIELDS
+def build_table(transfers: Sequence[Copy], device: torch.device = bus.HOST) -> Table:
+    """In host memory that the device can read."""
+    jobs = sum(len(each.targets) for each in transfers)
+    size = jobs * JOB_FIELDS + sum(each.num_entries + _num_starts(each) for each in transfers)
+    memory = bus.host_bytes(size * 8, device).view(torch.int64)
+    entries = memory.numpy()
+    unwritten = entries[: jobs * JOB_FIELDS].reshape(jobs, JOB_FIELDS)
+    end, tiles = unwritten.size, 0
     for transfer in transfers:
-        pages = len(transfer.rows)
-        rows_at, sources_at = end, end + pages
-        end = sources_at + transfer.offsets.numel()
-        entries[rows_at:sources_at].copy_(transfer.rows)
-        sources = entries[sources_at:end].view(-1, pages)
-        torch.add(transfer.offsets, transfer.buffers.addresses[transfer.which], out=sources)
-        for index, runs in enumerate(transfer.targets.page_runs):
-            fields += (*runs, pages, rows_at, sources_at + index * pages, tiles)
-            tiles += pages * -(-runs.page_bytes // TILE_BYTES)
-    entries[: len(fields)].copy_(torch.tensor(fields))
-    return Table(entries, jobs, tiles)
+        targets, rows = transfer.targets, transfer.rows
+        own, unwritten = unwritten[: len(targets)], unwritten[len(targets) :]
+        shape = (transfer.words if isinstance(transfer, BankTransfer) else transfer.offsets).shape
+        pages, rows_at, words_at, starts_at = shape[1], end, end + len(rows), 0
+        end = rows_at + transfer.num_entries
+        words = entries[words_at:end].reshape(shape)
+        if isinstance(transfer, BankTransfer):
+            own[:, BANK:PAGES], words[:] = transfer.banks.fields, transfer.words
+        else:
+            own[:, BANK:PAGES] = NO_BANK
+            np.add(transfer.offsets, transfer.buffers.addresses[transfer.which], out=words)
+            if transfer.sources is not None:
+                order, starts = grouped(transfer.sources, pages)
+                rows, starts_at, end = rows[order], end, end + len(starts)
+                entries[starts_at:end] = starts
+        entries[rows_at:words_at] = rows
+        own[:, :BANK] = targets.page_runs
+        own[:, PAGES:WORDS_AT] = pages, rows_at, starts_at
+        own[:, WORDS_AT] = words_at + pages * np.arange(len(words))
+        own_tiles = (targets.page_bytes[:, 0] + (TILE_BYTES - 1)) // TILE_BYTES * pages
+        ends = own_tiles.cumsum() + tiles
+        own[:, FIRST_TILE], tiles = ends - own_tiles, int(ends[-1])
+    return Table(memory, jobs, tiles)
+
+
+def _num_starts(transfer: Copy) -> int:
+    if isinstance(transfer, BankTransfer) or transfer.sources is None:
+        return 0
+    return int(transfer.offsets.shape[1]) + 1

@@ -25,6 +25,10 @@ class TestRandom(StrategyConformance):
     strategy = Random
 
 
+class TestSeeded(StrategyConformance):
+    strategy = plugins.Seeded
+
+
 class TestNone(StrategyConformance):
     strategy = Nothing
 
@@ -88,6 +92,12 @@ BASICS = "test_shapes_dtypes_and_finite_values"
             type("Wild", (plugins.WildPick,), {"pick": lambda s, ls, p: p.seeds(ls)}),
             BASICS,
             "outside",
+        ),
+        (plugins.WildSeeded, BASICS, "outside"),
+        (
+            type("Two", (plugins.Seeded,), {"pick": plugins.PatternedBank.pick}),
+            BASICS,
+            "disagree",
         ),
         (valued(lambda pages: pages.keys * 0 + next(CALLS)), "test_repeatable", "different values"),
         (valued(lambda pages: 0 * torch.rand(len(pages))), "test_repeatable", "global generator"),

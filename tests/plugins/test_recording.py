@@ -1,5 +1,7 @@
 """The public reader, and the conformance kit on a strategy that needs a recording."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,6 @@ import torch
 from kvfill.plugins import BankStrategy, Recording, StrategyOptions
 from kvfill.plugins.testing import StrategyConformance
 from kvfill.strategies.replay import Replay
-from tests.cli.test_mistakes import run_without
 from tests.support.recordings import layer_record, write_recording
 from tests.support.reference import assert_values_are_transformers
 
@@ -50,8 +51,14 @@ def test_values_are_the_kv_that_transformers_computes():
 
 def test_it_needs_no_vllm():
     path = str(FORMAT_1 / "recording")
-    code = f"from kvfill.plugins import Recording; it = Recording({path!r}); "
-    done = run_without("vllm", code + "print(list(it.values(1, it.layers[0].name).shape))")
+    code = f"""
+import sys
+sys.modules["vllm"] = None
+from kvfill.plugins import Recording
+recording = Recording({path!r})
+print(list(recording.values(1, recording.layers[0].name).shape))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == f"{list(Recording(path).layers[0].shape)}\n"
 
 

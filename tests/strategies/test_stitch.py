@@ -8,16 +8,14 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from kvfill.core.fill import resident, stitch
 from kvfill.core.recording.replay.stitching import SINK_TOKENS
-from kvfill.core.vllm.compat import unbudgeted_share
 from tests.support import groups as kv
 from tests.support import readers
 from tests.support.formats import FORMATS, case, with_modules
 from tests.support.passages import Stitched
 from tests.support.recordings import noise
 from tests.support.replays import receipt_of
-from tests.support.rig import LAYOUTS, POISON, make_config
+from tests.support.rig import LAYOUTS, POISON
 from tests.support.tokens import prompt_of
 
 PASSAGES = [prompt_of(length, length) for length in (100, 91, 120, 113)]
@@ -269,62 +267,3 @@ def test_a_small_bank_shortens_the_stream_and_keeps_every_last_passage(stitched)
         values, real = filled(stitched, prompt, bank_mib=0), in_place(stitched.toy(), prompt)
         assert_close(values[..., 8:], real[..., 8:])
         assert_close(values[-30:], real[-30:])
-
-
-@pytest.mark.parametrize("files", [1, 4])
-def test_files_kept_on_the_device_and_small_pieces_give_the_same_bytes(
-    files, stitched, monkeypatch
-):
-    prompts = [*PASSAGES, *stitched.prompts(*[400] * 4)]
-
-    def memory():
-        rig = stitched.rig()
-        for prompt in prompts:
-            rig.add(prompt)
-        rig.step()
-        return rig.memory(), rig.worker._worker._filler._sources[0][0]._files.num_resident
-
-    expected, none = memory()
-    # The stream takes 88 KiB of it first, and a file has 28 to 36.
-    room = (88 + 36 * files) << 10
-    monkeypatch.setattr(resident.DeviceRoom, "for_files", lambda self, device: room)
-    monkeypatch.setattr(stitch, "MOVED_BYTES", 1)
-    found, kept = memory()
-    assert (none, kept) == (0, files)
-    assert torch.equal(found, expected)
-
-
-@pytest.mark.parametrize(
-    ("cache", "free_gib", "for_files", "for_stream"),
-    [
-        ({"gpu_memory_utilization": 0.9}, 20, 4, 4),
-        ({"gpu_memory_utilization": 0.9}, 12, 3, 3),
-        ({"gpu_memory_utilization": 0.99}, 6, 0.4, 0.5),
-        ({"kv_cache_memory_bytes": 1 << 30}, 40, 10, 10),
-        ({}, 20, 3.2, 3.2),
-        pytest.param(
-            {"enable_extensible_kv_cache": True}, 1, 0, 0.5, marks=pytest.mark.latest_only
-        ),
-    ],
-)
-def test_the_bank_stays_out_of_vllms_budget(cache, free_gib, for_files, for_stream, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib << 30, 80 << 30))
-    config, device = make_config(), torch.device("cuda:0")
-    for name, value in cache.items():
-        setattr(config.cache_config, name, value)
-    room = resident.DeviceRoom(unbudgeted_share(config))
-    found = room.for_files(device) / 2**30, room.for_stream(device) / 2**30
-    assert found == pytest.approx((for_files, for_stream))
-
-
-def test_launches_are_as_many_for_256_requests_as_for_one(stitched):
-    launches = []
-    for count in (1, 256):
-        rig = stitched.rig(num_blocks=256 * 25 + 1)
-        writer = rig.worker._worker._filler.writer
-        before = writer.launches
-        for prompt in stitched.prompts(*[400] * count):
-            rig.add(prompt)
-        rig.step()
-        launches.append(writer.launches - before)
-    assert launches == [3, 3]

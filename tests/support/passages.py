@@ -91,7 +91,8 @@ class Stitched:
                 recording.add(prompt_id(token_bytes(passage)), len(passage), [file.finish()])
 
     def rig(self, num_blocks=160, **options):
-        choice = {"name": "replay", "path": str(self._folder), "on_miss": "stitch", **options}
+        built_in = {} if "name" in options else {"name": "replay", "on_miss": "stitch"}
+        choice = {"path": str(self._folder), **built_in, **options}
         return Rig(self._groups, {"strategy": choice}, num_blocks=num_blocks, **self._rig)
 
     def prompts(self, *lengths, **options):

@@ -2,7 +2,7 @@
 
 import torch
 
-from kvfill.plugins import BankStrategy, Offer, Strategy
+from kvfill.plugins import BankStrategy, Offer, ReplayStrategy, SeededPicks, Strategy
 
 
 def pattern(layer):
@@ -78,6 +78,47 @@ class LateWildPick(PatternedBank):
 
     def pick(self, layers, pages):
         return torch.where(pages.positions == 2, -1, 0).expand(len(layers), -1)
+
+
+class Seeded(BankStrategy):
+    """It leaves its picks to the kernel, with another seed for another kind of layer."""
+
+    name = "seeded"
+    count = 4
+
+    def bank(self, layer):
+        return torch.stack([pattern(layer) * scale for scale in range(1, 6)])
+
+    def seeded_picks(self, layer):
+        return SeededPicks(self.count, seed=len(layer.shape))
+
+
+class Unseeded(Seeded):
+    """The same values, through `pick`."""
+
+    def seeded_picks(self, layer):
+        return None
+
+    def pick(self, layers, pages):
+        return torch.stack([pages.seeds(each, len(each.shape)) % self.count for each in layers])
+
+
+class WildSeeded(Seeded):
+    name = "wild-seeded"
+    count = 8
+
+
+class OddSeeded(Seeded):
+    name = "odd-seeded"
+    count = 3
+
+
+class Choosy(ReplayStrategy):
+    name = "choosy"
+    choice = None
+
+    def choose(self, request):
+        return self.choice
 
 
 class Staircase(BankStrategy):

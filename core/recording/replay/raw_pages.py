@@ -1,74 +1,106 @@
-"""Finds one rank's pages in a recording's mapped files."""
+"""A worker's side of a recording: finds one rank's pages in the mapped files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from kvfill.core.cache.page_format import PageFormat
 from kvfill.core.recording.reader import RecordingReader
-from kvfill.core.recording.replay.stitching import Stitching
+from kvfill.core.recording.replay.stitching import Ints, Stitching
 from kvfill.core.recording.replay.watch import WatchedFile
+from kvfill.core.recording.suitability import check_suits
+from kvfill.log import logger
 
 
-class RawPages(list[torch.Tensor]):
-    """The buffers of a `RawStrategy` that replays. They are fixed, so a device may keep copies."""
+class Budget(NamedTuple):
+    """The most bytes of a recording that a worker keeps on its GPU, and in pinned host memory."""
+
+    on_device: int
+    pinned: int
+
+
+class RawPages:
+    """The files are fixed, so a worker may keep copies. It is refused if they would be wrong."""
 
     def __init__(
         self,
         recording: RecordingReader,
         rank: int,
-        names: Sequence[str],
+        identity: Mapping[str, Any],
+        layers: Mapping[str, PageFormat],
+        *,
         verify: bool,
-        bank_bytes: int = 0,
-        stitching: Stitching | None = None,
+        budget: Budget,
+        stitching: Stitching | None,
     ) -> None:
-        super().__init__()
         self.manifest = manifest = recording.manifest
-        self.layers = manifest.ranks[rank]
-        self.bank_bytes, self.stitching = bank_bytes, stitching
+        check_suits(recording, rank, identity, layers)
+        if (unchecked := manifest.unchecked(identity)) and rank == 0:
+            logger.warning(
+                "the recording in %s is of format 1, so these are unchecked: %s. If one differs, "
+                "its KV is not exact. Record it again to have them checked.",
+                recording.folder,
+                "; ".join(unchecked),
+            )
+        self.layers, self.budget, self.stitching = manifest.ranks[rank], budget, stitching
+        names, prompts = list(layers), manifest.prompts
         holders = [manifest.holder_of(rank, name) for name in names]
-        prompts = manifest.prompts
-        self._files: list[WatchedFile] = []
+        self.files: list[torch.Tensor] = []
+        """Each prompt's file, for one after another of the ranks that hold this rank's pages."""
+        self._watched: list[WatchedFile] = []
         self._row_of = {name: row for row, name in enumerate(names)}
         # Each of these has a row for each layer.
-        self._first_buffer = torch.empty(len(names), 1, dtype=torch.int64)
-        self._starts = torch.empty(len(names), len(prompts), dtype=torch.int64)
+        self._first_file = np.empty((len(names), 1), np.int64)
+        self._starts = np.empty((len(names), len(prompts)), np.int64)
+        self._page_bytes = np.array([[self.layers[name].page_bytes] for name in names])
         for holder in sorted(set(holders)):
             rows = [row for row, other in enumerate(holders) if other == holder]
-            self._first_buffer[rows] = len(self)
-            self._files += [recording.watch(prompt, holder) for prompt in prompts]
+            self._first_file[rows] = len(self.files)
+            for prompt in prompts:
+                with recording.whole_file(prompt, holder) as path:
+                    self._watched.append(WatchedFile(path))
             starts = []
             for file in recording.open_each(holder, verify):
-                self.append(file.data)
+                self.files.append(file.data)
                 starts.append([file.tensors[names[row]].start for row in rows])
-            self._starts[rows] = torch.tensor(starts).T
-        self._kv_tokens = torch.tensor([prompt.tokens - 1 for prompt in prompts])
+            self._starts[rows] = np.array(starts).T
+        self._kv_tokens = np.array([prompt.tokens - 1 for prompt in prompts])
 
-    def locate(
-        self,
-        names: Sequence[str],
-        prompt_indices: torch.Tensor,
-        positions: torch.Tensor,
-        tiled: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Pages of one KV group's layers. Where `tiled` is 1, the full pages repeat without end."""
-        rows = torch.tensor([self._row_of[name] for name in names])
-        first_buffers = self._first_buffer[rows]
-        for first in first_buffers.unique().tolist():
-            for index in prompt_indices.unique_consecutive().tolist():
-                self._files[first + index].check_mapping()
+    def check_unchanged(self, names: Sequence[str], prompts: Ints) -> None:
+        """Raises if these layers' files of these prompts have been written to."""
+        for first in set(self._first_file[self._rows(names), 0].tolist()):
+            for index in np.unique(prompts).tolist():
+                self._watched[first + index].check_mapping()
 
-        layer = self.layers[names[0]]  # A group's layers have the same pages.
-        pages = torch.zeros_like(positions)
-        if span := layer.tokens_per_page:
-            tokens = self._kv_tokens[prompt_indices]
-            skipped = torch.zeros_like(tokens)
-            if layer.final_window:
-                skipped = (tokens - layer.final_window).clamp_(min=0) // span
-            # Tiling leaves out the last page unless it is full. An exact request wraps too, but
-            # only in the parts of its first and last block that attention does not read.
-            count = (tokens + (1 - tiled) * (span - 1)) // span - skipped
-            pages = (positions - skipped) % count.clamp_(min=1)
-        sizes = torch.tensor([[self.layers[name].page_bytes] for name in names])
-        offsets = self._starts[rows[:, None], prompt_indices].addcmul_(sizes, pages)
-        in_one_file = bool((first_buffers == first_buffers[0]).all())
-        return (first_buffers[0] if in_one_file else first_buffers) + prompt_indices, offsets
+    def stored_pages(self, name: str, prompts: Ints, positions: Ints, tiled: bool = False) -> Ints:
+        """Which of a file's pages each position gets. If tiled, the full pages repeat."""
+        layer = self.layers[name]
+        if not (span := layer.tokens_per_page):
+            return np.zeros_like(positions)
+        tokens = self._kv_tokens[prompts]
+        skipped = np.maximum(tokens - layer.final_window, 0) // span if layer.final_window else 0
+        # Tiling leaves out the last page unless it is full. An exact request wraps too, but only
+        # in the parts of its first and last block that attention does not read.
+        count = (tokens if tiled else tokens + span - 1) // span - skipped
+        pages: Ints = (positions - skipped) % np.maximum(count, 1)
+        return pages
+
+    def locate(self, names: Sequence[str], prompts: Ints, pages: Ints) -> tuple[Ints, Ints]:
+        """The file and the byte offset of these stored pages, with a row for each layer.
+
+        Where all the layers are in one file, the files have only one row.
+        """
+        rows = self._rows(names)
+        first_files, offsets = self._first_file[rows], self._page_bytes[rows] * pages
+        offsets += self._starts[rows[:, None], prompts]
+        in_one_file = (first_files == first_files[0]).all()
+        return (first_files[:1] if in_one_file else first_files) + prompts, offsets
+
+    def alignment(self, names: Sequence[str]) -> int:
+        """A number of bytes that divides where each of these layers starts in each file."""
+        return int(np.gcd.reduce(self._starts[self._rows(names)], axis=None))
+
+    def _rows(self, names: Sequence[str]) -> Ints:
+        return np.array([self._row_of[name] for name in names])

@@ -36,7 +36,7 @@ class Stitches(NamedTuple):
     last_start: Ints  # where it takes over from the stream
     salt: Ints
 
-    def at(self, index: Ints | NDArray[np.bool_] | slice) -> "Stitches":
+    def at(self, index: Ints | NDArray[np.bool_]) -> "Stitches":
         return Stitches(*(field[index] for field in self))
 
 
@@ -73,22 +73,23 @@ class Stitching:
         units = min(int(self._starts[-1]) // self.unit, stream_bytes // max(1, unit_bytes))
         self.stream_tokens = max(2, units) * self.unit
 
-    def ending_for(self, prompt_hash: int) -> tuple[int, int]:
-        """A last passage and its end, for a prompt that ends with none."""
-        rest, passage = divmod(prompt_hash, len(self.lengths))
+    def ending_for(self, prompt_hash: int, passage: int | None = None) -> tuple[int, int]:
+        """A last passage, unless one is given, and its end, for a prompt that ends with none."""
+        rest, by_hash = divmod(prompt_hash, len(self.lengths))
+        passage = by_hash if passage is None else passage
         earliest, latest = int(self.earliest_ends[passage]), int(self.latest_ends[passage])
         return passage, earliest + rest % (latest - earliest + 1)
 
     def key(self, length: int, passage: int, end: int, last_token: int) -> int:
-        """A negative number. Contexts that end alike still differ if their last tokens do."""
+        """All that a worker needs. Contexts that end alike still differ if their last tokens do."""
         if length >> LENGTH_BITS:
             raise RecordingError(f"a stitched context has under {1 << LENGTH_BITS} tokens")
         ending = int(self._first_endings[passage]) + end - 1
         salt = (ending * 37 + last_token * 101) % (1 << SALT_BITS)
-        return ~((length << ENDING_BITS | ending) << SALT_BITS | salt)
+        return (length << ENDING_BITS | ending) << SALT_BITS | salt
 
     def stitches(self, keys: Ints) -> Stitches:
-        rest, salt = np.divmod(~keys, 1 << SALT_BITS)
+        rest, salt = np.divmod(keys, 1 << SALT_BITS)
         length, ending = np.divmod(rest, 1 << ENDING_BITS)
         passage = np.searchsorted(self._first_endings, ending, "right") - 1
         end = ending - self._first_endings[passage] + 1

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from kvfill.core.fill import filler, sources
+from kvfill.core.writer import cpu_kernel, table
 from kvfill.errors import StrategyError
 from tests.support import groups as kv
 from tests.support.plugins import Patterned
@@ -23,10 +24,24 @@ def memory_after_a_step(extra):
 def test_a_step_too_large_for_one_launch_writes_the_same_bytes(monkeypatch):
     whole, launches = memory_after_a_step({"strategy": "random"})
     assert launches == 1
-    monkeypatch.setattr(filler, "PAGES_PER_LAUNCH", 24)
+    monkeypatch.setattr(filler, "ENTRIES_PER_LAUNCH", 24)
     pieces, launches = memory_after_a_step({"strategy": "random"})
     assert launches > 3
     assert torch.equal(pieces, whole)
+
+
+def test_the_kernel_picks_what_the_strategy_would():
+    seeded, picked = (memory_after_a_step(plugin(name))[0] for name in ("Seeded", "Unseeded"))
+    assert torch.equal(seeded, picked)
+
+
+@pytest.mark.parametrize("strategy", ["constant", "random"])
+def test_a_built_in_table_has_no_entry_for_each_layer_and_page(strategy, monkeypatch):
+    rig, sizes = Rig([kv.attention(layers=8)], {"strategy": strategy}, num_blocks=101), []
+    monkeypatch.setattr(cpu_kernel, "_launch", lambda made, *_: sizes.append(len(made.entries)))
+    rig.add(1600)
+    rig.step()
+    assert sizes == [8 * table.JOB_FIELDS + 2 * 100]
 
 
 def test_a_simple_strategy_is_asked_for_a_bounded_number_of_values(monkeypatch):
@@ -45,6 +60,8 @@ def test_a_simple_strategy_is_asked_for_a_bounded_number_of_values(monkeypatch):
         ("WrongDtype", r"'wrong-dtype', in values\(\): the dtype .* is torch.int32"),
         ("NanBank", r"'nan-bank', in bank\(\): a value for .* is not finite"),
         ("WildPick", r"'wild-pick', in pick\(\): picks 0 to 4097 reach outside the bank"),
+        ("WildSeeded", r"'wild-seeded', in seeded_picks\(\): picks 0 to 7 reach outside the bank"),
+        ("OddSeeded", r"'odd-seeded', in seeded_picks\(\): the count 3 is not a power of 2"),
     ],
 )
 def test_a_broken_strategy_is_refused_by_name_at_start_up(name, message):

@@ -4,16 +4,32 @@ A test that takes `device` can be rehearsed under Triton's interpreter. One that
 """
 
 import os
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 from kvfill.core.fill.stopwatch import Stopwatch
-from kvfill.core.writer import Writer, cpu_kernel, gpu_kernel, torch_path, writer
-from kvfill.core.writer.staging import Stager
+from kvfill.core.writer import (
+    TokenLayout,
+    Writer,
+    bus,
+    cpu_kernel,
+    gpu_kernel,
+    gpu_moves,
+    torch_path,
+    trials,
+    writer,
+)
+from kvfill.core.writer.moves import KEY_TYPES
 from tests.support.transfers import (
+    EVERYWHERE,
+    assert_keeps_every_value,
+    assert_moves_as_torch,
     assert_same_as_torch,
     assert_writes_past_4_gib,
+    random_layout,
+    random_moves,
     random_step,
 )
 
@@ -21,6 +37,8 @@ pytestmark = pytest.mark.gpu
 
 # About a second: the host gets far ahead of the device in that time.
 BUSY_CYCLES = 2 * 10**9
+LLAMA = TokenLayout(2, 16, 256, torch.bfloat16, pairs=64)
+MLA = TokenLayout(1, 64, 576, torch.float8_e4m3fn, first=512, pairs=32, halves=False)
 
 
 @pytest.fixture
@@ -31,75 +49,110 @@ def gpu():
 
 
 @pytest.fixture
-def device(request):
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        return writer.HOST
-    return request.getfixturevalue("gpu")
+def device(request, monkeypatch):
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return request.getfixturevalue("gpu")
+    # The writer then treats the host as it would a GPU.
+    monkeypatch.setattr(bus, "reaches", lambda device: True)
+    monkeypatch.setattr(writer, "proven_kernel", lambda device: gpu_kernel.write)
+    monkeypatch.setattr(writer, "proven_mover", lambda device, layout: gpu_moves.move)
+    return bus.HOST
+
+
+@pytest.fixture
+def small_slots(monkeypatch):
+    """Of one page, so that they are reused many times."""
+    monkeypatch.setattr(writer, "SLOT_BYTES", 1)
 
 
 def seeds_for(device):
     return range(200 if device.type == "cuda" else 25)
 
 
-def write_staged(transfers, after_allocating=lambda: None):
-    """Through slots so small that they are reused many times."""
-    for transfer in transfers:
-        slot_bytes = int(transfer.targets.page_bytes.max())
-        stager = Stager(transfer.targets.device, cpu_kernel.write, slot_bytes)
-        after_allocating()
-        for piece in stager.stage(transfer):
-            gpu_kernel.write([piece])
+def writer_for(work):
+    made = Writer([each.targets for each in work], from_host=True)
+    for each in work:
+        assert not hasattr(each, "layout") or made.prepare_moves(each.targets, each.layout)
+    return made
+
+
+def write(work, after_allocating=lambda: None):
+    made = writer_for(work)
+    after_allocating()
+    made.write(work)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()  # The slots go with the writer.
+
+
+@contextmanager
+def syncs_raise():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_the_kernel_writes_what_the_torch_path_does(device):
     for seed in seeds_for(device):
-        assert_same_as_torch(gpu_kernel.write, seed, device, device)
+        assert_same_as_torch(gpu_kernel.write, seed, device)
 
 
-def test_the_kernel_writes_past_4_gib(device):
-    assert_writes_past_4_gib(gpu_kernel.write, device)
+def test_the_stitching_kernel_writes_what_the_torch_path_does(device):
+    for seed in range(36 if device.type == "cuda" else 18):  # A GPU compiles each layout.
+        assert_moves_as_torch(gpu_moves.move, seed, random_layout(seed), device)
 
 
-def test_the_kernel_passes_the_trial_at_startup(device):
-    expected = writer._trial(torch_path.write, device)
-    assert torch.equal(writer._trial(gpu_kernel.write, device), expected)
+def test_the_stitching_kernel_rounds_every_value_as_torch_does(device):
+    for dtype in KEY_TYPES[1:]:
+        assert_keeps_every_value(gpu_moves.move, dtype, device)
 
 
-def test_the_writer_chooses_both_kernels(gpu):
-    assert writer.proven_kernel(gpu) is gpu_kernel.write
-    assert writer.proven_kernel(writer.HOST) is cpu_kernel.write
+def test_the_kernels_write_past_4_gib(device):
+    assert_writes_past_4_gib(gpu_kernel.write, gpu_moves.move, device)
 
 
-def test_a_write_does_not_wait_for_the_device(gpu):
-    _, transfers = random_step(0, gpu, gpu)
-    write = Writer([each.targets for each in transfers], from_host=False).write
-    write(transfers)  # The first allocation of pinned memory may wait.
+def test_the_kernels_pass_their_trials_at_startup(device):
+    expected = trials.copy_trial(torch_path.write, bus.HOST)
+    assert torch.equal(trials.copy_trial(gpu_kernel.write, device), expected)
+    for layout in (LLAMA, MLA):
+        expected = trials.move_trial(torch_path.move, layout, bus.HOST)
+        assert torch.equal(trials.move_trial(gpu_moves.move, layout, device), expected)
+
+
+def test_the_writer_chooses_the_kernels(gpu):
+    assert trials.proven_kernel(gpu) is gpu_kernel.write
+    assert trials.proven_mover(gpu, LLAMA) is gpu_moves.move
+    assert trials.proven_kernel(bus.HOST) is cpu_kernel.write
+
+
+def test_a_write_from_the_device_or_pinned_memory_does_not_wait(gpu):
+    work = [each for seed in range(8) for each in random_step(seed, gpu)[1]]
+    work.append(random_moves(0, LLAMA, gpu)[1])
+    made = writer_for(work)
+    made.write(work)  # The first allocation of pinned memory may wait.
     torch.cuda.synchronize()
     torch.cuda._sleep(BUSY_CYCLES)
     idle = torch.cuda.current_stream().record_event()
-    write(transfers)
+    with syncs_raise():
+        made.write(work)
     assert not idle.query()
+    torch.cuda.synchronize()
 
 
-def test_staging_writes_what_the_torch_path_does(device):
-    for seed in seeds_for(device)[::5]:
-        assert_same_as_torch(write_staged, seed, device)
+def test_staging_writes_what_the_torch_path_does(device, small_slots):
+    for seed in seeds_for(device)[::3]:
+        assert_same_as_torch(write, seed, device, EVERYWHERE)
+    for seed in range(3):
+        assert_moves_as_torch(lambda moves: write([moves]), seed, LLAMA, device, EVERYWHERE)
 
 
-def test_staging_keeps_a_pinned_slot_until_a_busy_device_has_read_it(gpu):
-    def write(transfers):
-        write_staged(transfers, lambda: torch.cuda._sleep(BUSY_CYCLES // 10))
+def test_staging_keeps_a_pinned_slot_until_a_busy_device_has_read_it(gpu, small_slots):
+    def write_when_busy(work):
+        write(work, lambda: torch.cuda._sleep(BUSY_CYCLES // 10))
 
-    for seed in range(10):
-        assert_same_as_torch(write, seed, gpu)
-
-
-def test_the_writer_stages_pages_from_the_host(gpu):
-    def write(transfers):
-        Writer([each.targets for each in transfers], from_host=True).write(transfers)
-
-    for seed in seeds_for(gpu):
-        assert_same_as_torch(write, seed, gpu)
+    for seed in range(20):
+        assert_same_as_torch(write_when_busy, seed, gpu, EVERYWHERE[-1:])
 
 
 def test_event_timing_counts_the_devices_work_once_it_is_done(gpu):

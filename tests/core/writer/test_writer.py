@@ -1,14 +1,36 @@
+import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings, strategies
 
-from kvfill.core.writer import Buffers, Targets, Transfer, Writer, cpu_kernel, torch_path, writer
-from kvfill.core.writer.staging import Stager
-from tests.support.transfers import assert_same_as_torch, assert_writes_past_4_gib, random_step
+from kvfill.core.writer import (
+    Bank,
+    Banks,
+    BankTransfer,
+    Buffers,
+    Place,
+    Targets,
+    Transfer,
+    Writer,
+    bus,
+    cpu_kernel,
+    cpu_moves,
+    torch_path,
+    trials,
+    writer,
+)
+from tests.support.transfers import (
+    EVERYWHERE,
+    assert_same_as_torch,
+    assert_writes_past_4_gib,
+    random_step,
+)
 
 CPU = torch.device("cpu")
 SEEDS = strategies.integers(0, 1 << 32)
@@ -23,12 +45,20 @@ def run_python(code):
 
 @given(SEEDS)
 def test_the_torch_path_writes_each_page_and_nothing_else(seed):
+    def source_of(each, target, index):
+        if isinstance(each, BankTransfer):
+            bank, word = each.banks.banks[target], int(each.words[target % len(each.words), index])
+            pick = word * bank.factor >> 32 & bank.mask if bank.factor else word
+            return bank.buffer[pick // bank.granule * bank.step :]
+        at = target, index if each.sources is None else each.sources[index]
+        which = np.broadcast_to(each.which, each.offsets.shape)
+        return each.buffers.tensors[which[at]][each.offsets[at] :]
+
     def page_by_page(transfers):
         for each in transfers:
-            which = each.which.expand_as(each.offsets)
             for target, view in enumerate(each.targets.views):
-                for page, row in enumerate(each.rows):
-                    source = each.buffers.tensors[which[target, page]][each.offsets[target, page] :]
+                for index, row in enumerate(each.rows):
+                    source = source_of(each, target, index)
                     view[row] = source[: view[0].numel()].view(view.shape[1:])
 
     assert_same_as_torch(page_by_page, seed)
@@ -46,42 +76,45 @@ def test_the_cpu_kernel_writes_what_the_torch_path_does(seed, threads, streams, 
 
 
 def test_the_cpu_kernel_is_chosen_and_finds_the_engines_threads():
-    assert writer.proven_kernel(CPU) is cpu_kernel.write
+    assert trials.proven_kernel(CPU) is cpu_kernel.write
     assert cpu_kernel._run_on_team is not None
 
 
 @settings(max_examples=50)
-@given(SEEDS)
-def test_staged_pieces_write_what_the_torch_path_does(seed):
-    def staged(transfers):
-        for transfer in transfers:
-            stager = Stager(CPU, cpu_kernel.write, int(transfer.targets.page_bytes.max()) * 2)
-            for piece in stager.stage(transfer):
-                assert piece.num_bytes <= stager.slot_bytes
-                piece.check_bounds()
-                cpu_kernel.write([piece])
+@given(seed=SEEDS)
+def test_staged_pieces_write_what_the_torch_path_does(seed, monkeypatch):
+    monkeypatch.setattr(bus, "reaches", lambda device: True)
+    monkeypatch.setattr(writer, "SLOT_BYTES", 1)
 
-    assert_same_as_torch(staged, seed)
+    def checked(transfers):
+        for each in transfers:
+            if len(each.rows):  # No row need want a staged page.
+                each.check_bounds()
+            assert isinstance(each, BankTransfer) or not each.buffers.is_pageable[each.which].any()
+        cpu_kernel.write(transfers)
 
+    def write(transfers):
+        Writer([each.targets for each in transfers], from_host=True).write(transfers)
 
-def test_the_gpu_kernel_compiles_for_sm_90_with_128_bit_accesses(tmp_path, monkeypatch):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from kvfill.core.writer import gpu_kernel
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    source = triton.compiler.ASTSource(gpu_kernel.copy_pages, {"table": "*i64", "jobs": "i32"})
-    compiled = triton.compile(
-        source, GPUTarget("cuda", 90, 32), {"num_warps": gpu_kernel.NUM_WARPS}
-    )
-    assert compiled.asm["cubin"]
-    assert "ld.global.v4.b32" in compiled.asm["ptx"]
-    assert "st.global.v4.b32" in compiled.asm["ptx"]
+    monkeypatch.setattr(writer, "proven_kernel", lambda device: checked)
+    assert_same_as_torch(write, seed, places=EVERYWHERE)
 
 
-def test_the_cpu_kernel_uses_64_bit_offsets():
-    assert_writes_past_4_gib(cpu_kernel.write)
+def test_staging_gathers_on_several_threads_though_torch_has_one(monkeypatch):
+    monkeypatch.setattr(bus, "reaches", lambda device: True)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(3))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    targets = Targets([torch.zeros(8, 1, 1, 1 << 20, dtype=torch.uint8)])
+    made, teams, run = Writer([targets], from_host=True), [], cpu_kernel._run_on_team
+    monkeypatch.setattr(cpu_kernel, "_run_on_team", lambda *a: teams.append(a[2]) or run(*a))
+    pages, rows = Buffers([torch.ones(8 << 20, dtype=torch.uint8)]), np.arange(8)
+    made.write([Transfer(targets, rows, pages, np.array([[0]]), rows[None] << 20)])
+    assert teams == [3]
+    assert targets.views[0].all()
+
+
+def test_the_cpu_kernels_use_64_bit_offsets():
+    assert_writes_past_4_gib(cpu_kernel.write, cpu_moves.move)
 
 
 @pytest.mark.parametrize(
@@ -89,23 +122,56 @@ def test_the_cpu_kernel_uses_64_bit_offsets():
 )
 def test_a_kernel_that_fails_its_trial_falls_back_with_a_warning(kernel, cause, monkeypatch, log):
     monkeypatch.setattr(cpu_kernel, "write", kernel)
-    assert writer.proven_kernel.__wrapped__(CPU) is torch_path.write
+    assert trials.proven_kernel.__wrapped__(CPU) is torch_path.write
     assert cause in log[0]
     assert "Falling back" in log[0]
 
 
+EIGHT_BYTES = Targets([torch.zeros(4, 1, 1, 8, dtype=torch.uint8)])
+TWO_PAGES = torch.ones(16, dtype=torch.uint8)
+
+
+def located(row=0, buffer=0, offset=0, source=0):
+    arrays = np.array([[[buffer]], [[offset]]])
+    return Transfer(EIGHT_BYTES, np.array([row]), Buffers([TWO_PAGES]), *arrays, np.array([source]))
+
+
+def picked(row=0, word=0):
+    banks = Banks(EIGHT_BYTES, [Bank(TWO_PAGES, step=8, granule=3)])
+    return BankTransfer(banks, np.array([row]), np.array([[word]]))
+
+
 @pytest.mark.parametrize(
-    ("row", "buffer", "offset"), [(4, 0, 0), (-1, 0, 0), (0, 1, 0), (0, 0, 9), (0, 0, -1)]
+    ("make", "field", "last"),
+    [
+        (located, "row", 3),
+        (located, "buffer", 0),
+        (located, "offset", 8),
+        (located, "source", 0),
+        (picked, "row", 3),
+        (picked, "word", 5),
+    ],
 )
-def test_nothing_is_written_if_any_transfer_is_out_of_bounds(row, buffer, offset):
+def test_nothing_is_written_if_any_transfer_is_out_of_bounds(make, field, last):
     memory, (good, *_) = random_step(0)
-    before = memory.clone()
-    targets = Targets([torch.zeros(4, 1, 1, 8, dtype=torch.uint8)])
-    buffers = Buffers([torch.ones(16, dtype=torch.uint8)])
-    bad = Transfer(targets, torch.tensor([row]), buffers, *torch.tensor([[[buffer]], [[offset]]]))
+    write = Writer([good.targets, EIGHT_BYTES], from_host=False).write
+    for outside in (-1, last + 1):
+        with pytest.raises(IndexError):
+            write([good, make(**{field: outside})])
+    assert not memory.any()
+    write([good, make(**{field: last})])
+
+
+def test_a_hash_that_could_pick_outside_its_bank_is_refused_up_front():
+    Banks(EIGHT_BYTES, [Bank(TWO_PAGES, step=8, factor=5, mask=1)])
     with pytest.raises(IndexError):
-        Writer([good.targets, targets], from_host=False).write([good, bad])
-    assert torch.equal(memory, before)
+        Banks(EIGHT_BYTES, [Bank(TWO_PAGES, step=8, factor=5, mask=3)])
+
+
+def test_a_buffer_on_another_device_is_refused():
+    elsewhere = Buffers([TWO_PAGES.to("meta")], [Place.DEVICE])
+    with pytest.raises(ValueError, match="another device"):
+        replace(located(), buffers=elsewhere).check_bounds()
 
 
 def test_the_benchmark_runs_with_only_torch():

@@ -1,0 +1,1 @@
+"""What only replay and stitching need of a fill."""
