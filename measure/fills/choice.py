@@ -13,7 +13,7 @@ from kvfill.core.vllm.real_prefill import parse_config_or_prefill
 from kvfill.errors import KVFillError
 from kvfill.measure.config import AUTO, REAL, CompareConfig, StrategyChoice
 from kvfill.measure.fills.fill import Fill
-from kvfill.plugins import Strategy, StrategyOptions
+from kvfill.plugins import ReplayStrategy, Strategy, StrategyOptions
 from kvfill.plugins.discovery import discover, find_strategy
 from kvfill.plugins.options import validate
 from kvfill.strategies.replay import Replay
@@ -64,8 +64,7 @@ def fill_of(choice: StrategyChoice) -> Fill:
 
 
 def recording_of(strategy: Strategy) -> RecordingReader | None:
-    replays = isinstance(strategy, Replay)
-    return RecordingReader(Path(strategy.options.path).expanduser()) if replays else None
+    return strategy.reader if isinstance(strategy, ReplayStrategy) else None
 
 
 def stitching_of(folder: str | Path) -> StrategyChoice:
