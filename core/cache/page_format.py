@@ -14,6 +14,14 @@ LayerKind = Literal["attention", "mla", "indexer", "state", "ring"]
 Count = Annotated[int, Field(gt=0, lt=1 << 31)]
 # With these instruction sets the CPU backend keeps, for each head, K transposed and then V.
 TRANSPOSING_ISAS = ("vec", "vec16")
+# These keep a format's bytes in one order. Which of them vLLM takes can depend on a rank's heads.
+# Others may shuffle a page with no sign of it in their spec, as some of ROCm's do.
+COMMON_ORDER_BACKENDS = frozenset(
+    {"FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN"}
+    | {"CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TOKENSPEED_MLA"}
+    | {"TRITON_MLA", "FLASH_ATTN_MLA_SPARSE", "FLASH_ATTN_MLA_SPARSE_FA4", "FLASHMLA_SPARSE"}
+    | {"FLASHINFER_MLA_SPARSE", "FLASHINFER_MLA_SPARSE_SM90", "FLASHINFER_MLA_SPARSE_SM120"}
+)
 
 
 class PageFormat(BaseModel):
@@ -64,6 +72,11 @@ class PageFormat(BaseModel):
         by_head = self.format.startswith("nvfp4") or self.page_shape[0] == self.shape[1]
         known = self.format != "opaque" and self.cpu_isa in (None, *TRANSPOSING_ISAS)
         return self.keeps_order and by_head and known
+
+    @property
+    def has_common_order(self) -> bool:
+        """Whether the other fields tell what its bytes mean, without the backend's name."""
+        return self.backend in COMMON_ORDER_BACKENDS and self.has_known_order
 
     @property
     def has_movable_tokens(self) -> bool:

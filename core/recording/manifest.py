@@ -132,6 +132,8 @@ class Manifest(_Record):
                 theirs = recorded[name].page_format
                 if self.version == 1:
                     theirs = format_1.as_format_2(theirs, layer, layers.values())
+                elif theirs.has_common_order and layer.has_common_order:
+                    theirs = theirs.model_copy(update={"backend": layer.backend})
                 here = layer.model_dump(include=set(PageFormat.model_fields))
                 differences = _differences(f"{name}.", theirs.model_dump(), here)
         if differences:

@@ -155,6 +155,41 @@ def test_a_mismatch_stops_the_start_and_shows_both_values(engine, message, repla
         Rig(extra=extra, **engine)
 
 
+def test_a_recording_converted_for_ranks_with_another_backend_is_taken(replay, tmp_path):
+    """On SM100, sparse MLA's backend goes by how many query heads a rank has."""
+    latent = kv.mla(max_tp_shards=1)
+    extra = replay([formats.with_modules(latent, "FLASHMLA_SPARSE")])
+    out = extra["strategy"]["path"] = f"{tmp_path}-converted"
+    assert main(["convert", str(tmp_path), "--out", out, "--tensor-parallel-size", "2"]) == 0
+    groups = [formats.with_modules(latent, "FLASHINFER_MLA_SPARSE")]
+    rig = Rig(groups, extra, parallel={"tensor_parallel_size": 2, "rank": 1})
+    request = rig.add(PROMPT)
+    rig.step()
+    assert_holds(rig, request, range(7))
+
+
+@pytest.mark.parametrize(
+    ("group", "backends", "format_1"),
+    [
+        (kv.attention(), ("TRITON_ATTN", "ROCM_AITER_UNIFIED_ATTN"), False),
+        (kv.attention(), ("ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN"), False),
+        (kv.attention(num_head_slots=2, state_content_bytes=32), None, False),
+        (kv.mla(dtype=torch.uint8, state_content_bytes=9), ("FLASHMLA", "TRITON_MLA"), False),
+        (kv.attention(), None, True),
+    ],
+    ids=["may shuffle", "may have shuffled", "separate slots", "no codec", "format 1"],
+)
+def test_another_backend_is_refused_where_the_bytes_may_mean_something_else(
+    group, backends, format_1, replay, tmp_path
+):
+    one, other = backends or ("FLASH_ATTN", "FLASHINFER")
+    extra = replay([formats.with_modules(group, one)])
+    if format_1:
+        rewrite_as_format_1(tmp_path, {})
+    with pytest.raises(KVFillError, match=f"backend is '{one}' in the recording and '{other}' h"):
+        Rig([formats.with_modules(group, other)], extra)
+
+
 def test_checksums_are_verified_at_start_up_unless_that_is_turned_off(replay, tmp_path):
     extra = replay()
     (path,) = tmp_path.glob("pages/*")
