@@ -12,7 +12,7 @@ from rich.text import Text
 
 from kvfill.measure.progress import Progress
 from kvfill.measure.reports.layout import Table
-from kvfill.measure.results.models import BenchResult, CompareResult
+from kvfill.measure.results.size import Measured
 from kvfill.text import one_line
 
 # A file or a pipe has no width to keep to.
@@ -51,7 +51,7 @@ class Screen:
 
     def __init__(self) -> None:
         self.warnings: set[str] = set()  # those that were shown
-        self.result: BenchResult | CompareResult | None = None  # the latest
+        self.result: Measured | None = None  # the latest
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),

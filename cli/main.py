@@ -17,6 +17,7 @@ from kvfill.cli.commands import (
     inspect,
     record,
     report,
+    size,
     strategies,
 )
 from kvfill.cli.deployment_arguments import with_key_claimed
@@ -25,7 +26,7 @@ from kvfill.measure.process.signals import Terminated, raising_on_termination
 from kvfill.text import one_line
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
-ENGINE_COMMANDS = ("bench", "compare", "record")
+ENGINE_COMMANDS = ("bench", "size", "compare", "record")
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,7 +42,7 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"kvfill {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (bench, diff, report, compare, record, convert, inspect, strategies, check):
+    for module in (bench, size, diff, report, compare, record, convert, inspect, strategies, check):
         # With abbreviations, an engine flag could be taken for one of ours.
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],
@@ -62,7 +63,7 @@ def with_model_first(words: Sequence[str]) -> list[str]:
             rest = rest[2:]
         if rest and rest[0].partition("=")[0] in ("--model", "--config"):
             rest.insert(0, "")  # No MODEL: these flags name it.
-    return command + (with_key_claimed(rest) if command == ["bench"] else rest)
+    return command + (with_key_claimed(rest) if command in (["bench"], ["size"]) else rest)
 
 
 def _prepare_streams() -> None:

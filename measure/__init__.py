@@ -1,9 +1,9 @@
 """What the measuring commands do, from Python. docs/python.md is the manual."""
 
 from kvfill.errors import KVFillError
-from kvfill.measure.api import bench, compare, record
+from kvfill.measure.api import bench, compare, diff, record, size
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.config import BenchConfig, CompareConfig, RecordConfig
+from kvfill.measure.config import BenchConfig, CompareConfig, RecordConfig, SizeConfig
 from kvfill.measure.progress import Progress
 from kvfill.measure.results.load import load
 from kvfill.measure.results.models import (
@@ -14,7 +14,7 @@ from kvfill.measure.results.models import (
     Point,
     RecordResult,
 )
-from kvfill.measure.sweep.diff import diff
+from kvfill.measure.results.size import SizeResult, Trial
 
 __all__ = [
     "BenchConfig",
@@ -29,9 +29,13 @@ __all__ = [
     "Progress",
     "RecordConfig",
     "RecordResult",
+    "SizeConfig",
+    "SizeResult",
+    "Trial",
     "bench",
     "compare",
     "diff",
     "load",
     "record",
+    "size",
 ]

@@ -1,19 +1,34 @@
-"""The public calls. Each runs its engine in a process of its own, and returns once that is gone."""
+"""The public calls. One that needs an engine runs it in a process of its own, and outlives it."""
 
-from kvfill.measure.config import BenchConfig, CompareConfig, RecordConfig
+import math
+from pathlib import Path
+
+from kvfill.errors import KVFillError
+from kvfill.measure.config import BenchConfig, CompareConfig, RecordConfig, SizeConfig
 from kvfill.measure.jobs.bench import run_bench
 from kvfill.measure.jobs.compare import run_compare
 from kvfill.measure.jobs.record import run_record
+from kvfill.measure.jobs.size import run_size
 from kvfill.measure.process.isolation import run_isolated
 from kvfill.measure.progress import OnProgress, ignore
 from kvfill.measure.reports.saving import ResultFiles
-from kvfill.measure.results.models import BenchResult, CompareResult, RecordResult
+from kvfill.measure.results.load import load_comparable
+from kvfill.measure.results.models import BenchResult, CompareResult, DiffResult, RecordResult
+from kvfill.measure.results.size import SizeResult
+from kvfill.measure.sizing.diff import diff_sizings
+from kvfill.measure.sweep.diff import diff as diff_sweeps
 
 
 def bench(config: BenchConfig, progress: OnProgress | None = None) -> BenchResult:
     """Measure decode speed at each context and batch."""
     with ResultFiles(config) as files:
         return run_isolated(run_bench, config, files.saving(progress or ignore))
+
+
+def size(config: SizeConfig, progress: OnProgress | None = None) -> SizeResult:
+    """Find how many replicas hold a trace's busiest window."""
+    with ResultFiles(config) as files:
+        return run_isolated(run_size, config, files.saving(progress or ignore))
 
 
 def compare(config: CompareConfig, progress: OnProgress | None = None) -> CompareResult:
@@ -25,3 +40,19 @@ def compare(config: CompareConfig, progress: OnProgress | None = None) -> Compar
 def record(config: RecordConfig, progress: OnProgress | None = None) -> RecordResult:
     """Run real prefills, and save their KV for the replay strategy."""
     return run_isolated(run_record, config, progress or ignore)
+
+
+def diff(
+    before: str | Path | BenchResult | SizeResult,
+    after: str | Path | BenchResult | SizeResult,
+    fail_over: float | None = None,
+) -> DiffResult:
+    """With `fail_over`, it has `failed` if `after` measurably loses by over that percentage."""
+    if fail_over is not None and not 0 <= fail_over < math.inf:
+        raise KVFillError(f"the limit must be a percentage of 0 or more, not {fail_over}")
+    a, b = load_comparable(before), load_comparable(after)
+    if isinstance(a, SizeResult) and isinstance(b, SizeResult):
+        return diff_sizings(a, b, fail_over)
+    if isinstance(a, SizeResult) or isinstance(b, SizeResult):
+        raise KVFillError("a result of `size` can be set only against another")
+    return diff_sweeps(a, b, fail_over)

@@ -81,6 +81,43 @@ class Run:
     caveats: list[Caveat] = field(default_factory=list)  # of the point that it is a run of
 
 
+class Scheduled(NamedTuple):
+    prompt: list[int]
+    output_len: int
+    at: float  # seconds after the start, or after the end of the request that it follows
+    after: int | None  # that one's index
+    route: int  # which front end gets it
+
+
+class Reading(NamedTuple):
+    """The share of the KV cache in use."""
+
+    time: float
+    seconds: float  # that it took to ask
+    usage: float
+    fullest: float  # of the ranks
+
+
+@dataclass
+class Played:
+    """A schedule, from its start until its last token or until time was up."""
+
+    timeline: Timeline
+    # For each request. The times are infinite for one that was never sent.
+    due_at: NDArray[np.float64]
+    sent_at: NDArray[np.float64]
+    finished: NDArray[np.bool_]
+    seconds: float
+    speculates: bool = False
+    preemptions: int = 0
+    prefilled_tokens: int = 0
+    fidelities: set[str] = field(default_factory=set)
+    readings: list[Reading] = field(default_factory=list)
+    fill_share: float | None = None  # of a worker's time
+    engine_step_ms: float | None = None
+    caveats: list[Caveat] = field(default_factory=list)
+
+
 class BatchRefused(Exception):
     """An engine whose limits cannot be asked for has shown one."""
 
@@ -108,3 +145,11 @@ class Backend(Protocol):
 
     def caveats(self) -> list[Caveat]:
         """Those of the connector and its strategy since the engine started."""
+
+
+class TrafficBackend(Backend, Protocol):
+    @property
+    def num_front_ends(self) -> int: ...
+
+    def play(self, schedule: Iterable[Scheduled], lead: float, until: float) -> Played:
+        """No request waits for the server. Timing starts at `lead`, and at `until` it hangs up."""

@@ -50,6 +50,7 @@ Length: TypeAlias = Annotated[int, Field(ge=2)]
 LengthRange: TypeAlias = Annotated[tuple[Length, Length], AfterValidator(_ascending)]
 Count: TypeAlias = Annotated[int, Field(ge=1)]
 Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Percentile: TypeAlias = Annotated[float, Field(gt=1, lt=100)]  # 0.99 is a mistake
 # A name, or an object with a name and options, as the connector's `strategy` key takes it.
 StrategyChoice: TypeAlias = str | dict[str, JsonValue]
 
@@ -110,7 +111,7 @@ class BenchConfig(DeploymentConfig, TimingConfig, PromptOptions):
     count: Count | None = None
     batches: Sequence[Count] = Field((1,), min_length=1)
     max_tpot_ms: Positive | None = None
-    percentile: Annotated[float, Field(gt=1, lt=100)] | None = None  # 0.99 is a mistake
+    percentile: Percentile | None = None
     repeats: Count = 3
     precision: Positive | None = None  # in percent
     explain: bool = False
@@ -122,6 +123,21 @@ class BenchConfig(DeploymentConfig, TimingConfig, PromptOptions):
         if self.prompts is not None and tuple(self.contexts) != DEFAULT_CONTEXTS:
             raise ValueError("--prompts gives the lengths, so leave out --context")
         return self
+
+
+class SizeConfig(DeploymentConfig, SavedConfig, PromptOptions):
+    """The replicas that hold a trace's busiest window."""
+
+    model_config = DeploymentConfig.model_config
+
+    prompts: str | Path  # a trace, or a data set
+    max_tpot_ms: Positive
+    percentile: Percentile | None = None
+    rate: Positive | None = None  # requests a second, in place of the file's own
+    window: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] = 60.0  # in seconds
+    price_per_gpu_hour: Positive | None = None
+    output_len: Length | None = None  # where the file gives none
+    count: Count | None = None
 
 
 class PromptsConfig(EngineConfig, PromptOptions):

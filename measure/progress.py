@@ -7,7 +7,7 @@ from typing import TypeAlias
 from kvfill.log import WarningCollector
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.caveats.fill import FillKind
-from kvfill.measure.results.models import BenchResult, CompareResult
+from kvfill.measure.results.size import Measured
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Progress:
     done: int = 0
     total: int | None = None
     # Everything measured so far, whenever that has grown.
-    result: BenchResult | CompareResult | None = field(default=None, repr=False)
+    result: Measured | None = field(default=None, repr=False)
     caveat: Caveat | None = field(default=None, repr=False)  # the one that a notice is of
 
     def __str__(self) -> str:

@@ -48,8 +48,9 @@ ALLOWED = {
 MAY_USE_THE_CONNECTOR = ("core/vllm", "measure/engines", "measure/engines/server", "measure/fills")
 # Each part of measure/ imports only those after it.
 MEASURE_ORDER = [
-    *("__init__", "api", "jobs", "comparison", "sweep", "fills", "engines", "workload", "reports"),
-    *("process", "progress", "stats", "results", "backend", "config", "prompts", "caveats"),
+    *("__init__", "api", "jobs", "comparison", "sizing", "sweep", "fills", "engines", "workload"),
+    *("reports", "process", "progress", "stats", "results", "backend", "config", "prompts"),
+    "caveats",
 ]
 FILES = sorted(
     {file.relative_to(ROOT) for folder in ALLOWED for file in (ROOT / folder).rglob("*.py")}
@@ -86,7 +87,7 @@ def test_the_parts_of_measure_import_in_one_order(file):
     ours = file.parts[1].removesuffix(".py")
     for module in in_measure(file):
         assert MEASURE_ORDER.index(module.split(".")[2]) >= MEASURE_ORDER.index(ours), module
-        assert ours != "sweep" or "engines" not in module, "it sees only `Backend`"
+        assert ours not in ("sweep", "sizing") or "engines" not in module, "it has `Backend`"
 
 
 def test_no_files_import_each_other_in_a_cycle():

@@ -1,13 +1,13 @@
-"""Show what changed between two results of `bench`, and fail a CI job on a slowdown."""
+"""Show what changed between two results of `bench` or `size`, and fail a CI job on a slowdown."""
 
 import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from kvfill.cli import arguments
+from kvfill.measure import diff
 from kvfill.measure.reports.difference import difference_report
 from kvfill.measure.reports.saving import require_no_input, write_text
-from kvfill.measure.sweep.diff import diff
 
 SLOWER = 3
 
@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=percent,
         metavar="PERCENT",
         help=f"exit with {SLOWER} if B measurably loses by more than this in a time or in its "
-        "largest batch, or cannot run a point that A ran",
+        "largest batch, cannot run a point that A ran, or needs that many more devices",
     )
     parser.add_argument(
         "--json",

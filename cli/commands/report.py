@@ -10,8 +10,10 @@ from kvfill.measure.reports import report_of
 from kvfill.measure.reports.exports import EXPORTS, Export
 from kvfill.measure.reports.ranking import rank
 from kvfill.measure.reports.saving import require_no_input, write_text
-from kvfill.measure.results.load import load, load_sweep
-from kvfill.measure.results.models import BenchResult, CompareResult
+from kvfill.measure.reports.size_ranking import rank_sizings
+from kvfill.measure.results.load import load, load_comparable, load_sweep
+from kvfill.measure.results.models import BenchResult
+from kvfill.measure.results.size import SizeResult
 
 MAX_RESULTS = 20  # A plot has no more looks to tell them apart by.
 
@@ -22,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=Path,
         nargs="+",
         metavar="RESULT",
-        help="results of `bench`, each named by its file, or one of `compare`",
+        help="results of `bench` or of `size`, each named by its file, or one of `compare`",
     )
     parser.add_argument(
         "--max-tpot-ms",
@@ -51,9 +53,12 @@ def run(args: Namespace) -> None:
     paths = _by_name(args.results)
     if len(paths) > MAX_RESULTS:
         raise KVFillError(f"a report takes at most {MAX_RESULTS} results")
-    results: dict[str, BenchResult | CompareResult] = {}
-    for name, path in paths.items():
-        results[name] = (load if len(paths) == 1 and not args.export else load_sweep)(path)
+    loader = load_sweep if args.export else load if len(paths) == 1 else load_comparable
+    results = {name: loader(path) for name, path in paths.items()}
+    sizings = {name: r for name, r in results.items() if isinstance(r, SizeResult)}
+    if 0 < len(sizings) < len(results):
+        raise KVFillError("results of `size` and of `bench` cannot be ranked together")
+    by_cost = rank_sizings(sizings, args.max_tpot_ms)
     sweeps = {name: load_sweep(r) for name, r in results.items() if isinstance(r, BenchResult)}
     export = EXPORTS[args.export](sweeps, args.out.expanduser()) if args.export else Export({}, [])
     for output in [args.html, *export.files]:
@@ -72,11 +77,15 @@ def run(args: Namespace) -> None:
             print_report(report)
     if sweeps and not args.export and (len(sweeps) > 1 or args.max_tpot_ms):
         print_ranking(rank(sweeps, args.max_tpot_ms))
+    if len(sizings) > 1:
+        print_ranking(by_cost)
     if args.html:
         from kvfill.measure.reports import page  # matplotlib is slow to import.
 
         if sweeps:
             write_text(args.html, page.sweeps_page(sweeps, args.max_tpot_ms))
+        elif sizings:
+            write_text(args.html, page.sizings_page(sizings))
         else:
             write_text(args.html, page.to_html(*results.values()))
 

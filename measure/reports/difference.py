@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from kvfill.measure.reports.layout import Column, Report, listed, shown, table_of
-from kvfill.measure.results.models import Change, DiffResult, PointChange
+from kvfill.measure.reports.size import money
+from kvfill.measure.results.models import Change, DiffResult, PointChange, SizeChange
 from kvfill.text import counted
 
 WIDEST_SHOWN = 10  # An interval that reaches +1000% says nothing.
@@ -52,6 +53,8 @@ COLUMNS: list[Column[PointChange]] = [
 def difference_report(result: DiffResult) -> Report:
     notes = [f"{name}: {shown(a)} -> {shown(b)}" for name, (a, b) in result.provenance.items()]
     notes = notes or ["Nothing differs in provenance."]
+    if result.sizing:
+        return _of_sizings(result, result.sizing, notes)
     for each in result.lost:
         where = f"batch {each.batch} at context {each.mix or each.context}"
         notes.append(f"Only A could run {where}: {each.reason}.")
@@ -63,6 +66,24 @@ def difference_report(result: DiffResult) -> Report:
         )
     table = table_of(COLUMNS, result.points, text_columns=0)
     return Report("B against A", table, result.warnings, [*notes, _verdict(result)])
+
+
+def _of_sizings(result: DiffResult, change: SizeChange, notes: list[str]) -> Report:
+    costs = [cost and money(cost) for cost in change.cost_per_million_tokens]
+    columns: list[Column[int]] = [
+        Column("result", "", lambda side: "AB"[side]),
+        Column("replicas", "", lambda side: change.replicas[side] or "none"),
+        Column("devices", "", lambda side: change.devices[side]),
+        Column("requests/s a replica", "", lambda side: change.requests_per_s_per_replica[side]),
+        Column("cost a million", "", lambda side: costs[side]),
+    ]
+    if (limit := result.fail_over) is not None:
+        notes.append(
+            f"Failed: B needs over {limit:g}% more devices for the same traffic."
+            if result.failed
+            else f"Passed: B does not measurably need over {limit:g}% more devices."
+        )
+    return Report("B against A", table_of(columns, [0, 1]), result.warnings, notes)
 
 
 def _verdict(result: DiffResult) -> str:

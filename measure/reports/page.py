@@ -6,6 +6,7 @@ from importlib.resources import files
 import jinja2
 from matplotlib.axes import Axes
 
+from kvfill.measure.reports import size
 from kvfill.measure.reports.canvas import as_image, drawing
 from kvfill.measure.reports.columns import steps_table
 from kvfill.measure.reports.comparison import comparison_report
@@ -13,14 +14,19 @@ from kvfill.measure.reports.comparison_plots import comparison_plots
 from kvfill.measure.reports.layout import Report, Table, shown
 from kvfill.measure.reports.ranking import rank
 from kvfill.measure.reports.series import Sweeps
+from kvfill.measure.reports.size_plots import traffic_plot, trial_plots
+from kvfill.measure.reports.size_ranking import Sizings, rank_sizings
 from kvfill.measure.reports.sweep import answers, points_report
 from kvfill.measure.reports.sweep_plots import sweep_plots
-from kvfill.measure.results.models import BenchResult, CompareResult, Provenance
+from kvfill.measure.results.models import BenchResult, Provenance
+from kvfill.measure.results.size import Measured, SizeResult
 
 
-def to_html(result: BenchResult | CompareResult) -> str:
+def to_html(result: Measured) -> str:
     if isinstance(result, BenchResult):
         return sweeps_page({"": result})
+    if isinstance(result, SizeResult):
+        return sizings_page({"": result})
     report = comparison_report(result)
     with drawing():
         return _render(
@@ -62,6 +68,32 @@ def sweeps_page(sweeps: Sweeps, max_tpot_ms: float | None = None, notes: Sequenc
         )
 
 
+def sizings_page(sizings: Sizings, notes: Sequence[str] = ()) -> str:
+    """`notes` follow those of the ranking. The plots are of the first in it."""
+    is_one, ranking = len(sizings) == 1, rank_sizings(sizings)
+    best_name = next(iter([*ranking.winners, *sizings]))
+    best, sections = sizings[best_name], {}
+    for name, result in sizings.items():
+        of = "" if is_one else f" of {name}"
+        report = (size.trials_report if is_one else size.size_report)(result)
+        sections[f"Trials{of}"] = report
+        sections[f"Details{of}"] = report._replace(table=size.details_table(result), notes=[])
+    with drawing():
+        of = "" if is_one else f", with {best_name}"
+        plots = {caption + of: axes for caption, axes in trial_plots(best).items()}
+        return _render(
+            traffic_plot(best.traffic) | plots,
+            {name: result.provenance for name, result in sizings.items()},
+            title=size.trials_report(best).title,
+            headlines=size.answers(best) if is_one else ranking.headlines,
+            answers=None if is_one else ranking.table,
+            notes=[size.window_in_words(best.traffic), *([] if is_one else ranking.notes), *notes],
+            warnings=_warnings(sizings),
+            sections=sections,
+            left_out=size.LEFT_OUT,
+        )
+
+
 def _not_measured(sweeps: Sweeps) -> Iterator[str]:
     yield (
         "Prefill. Only steps in which the whole batch decodes are timed, as on a decode instance. "
@@ -75,11 +107,12 @@ def _not_measured(sweeps: Sweeps) -> Iterator[str]:
         yield "The server's front end, where kvfill ran the engine itself: detokenizing and HTTP."
 
 
-def _warnings(sweeps: Sweeps) -> list[str]:
+def _warnings(sweeps: Sweeps | Sizings) -> list[str]:
     """Each once, after the configurations that have it."""
     names: dict[str, list[str]] = {}
     for name, result in sweeps.items():
-        cut_short = ["The sweep is not complete."] if result.complete is False else []
+        what = "sweep" if isinstance(result, BenchResult) else "search"
+        cut_short = [f"The {what} is not complete."] if result.complete is False else []
         for warning in dict.fromkeys([*cut_short, *result.warnings]):
             names.setdefault(warning, []).append(name)
     return [

@@ -13,9 +13,10 @@ from kvfill.errors import KVFillError
 from kvfill.measure.config import BenchConfig, SavedConfig
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.csv import to_csv
-from kvfill.measure.results.models import BenchResult, CompareResult
+from kvfill.measure.results.models import BenchResult
+from kvfill.measure.results.size import Measured
 
-Render = Callable[[BenchResult | CompareResult], str]
+Render = Callable[[Measured], str]
 
 
 class Output(NamedTuple):
@@ -37,7 +38,7 @@ class ResultFiles:
         if repeated := [file for file in files if files.count(file) > 1]:
             raise KVFillError(f"{repeated[0]} is named for two kinds of result")
         self._stale: list[Output] = []
-        self.result: BenchResult | CompareResult | None = None
+        self.result: Measured | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -126,16 +127,16 @@ def _is_replaceable(path: Path) -> bool:
     return not is_special and os.access(path.resolve().parent, os.W_OK)
 
 
-def _to_json(result: BenchResult | CompareResult) -> str:
+def _to_json(result: Measured) -> str:
     return json.dumps(result.model_dump(), indent=2, allow_nan=False) + "\n"
 
 
-def _to_csv(result: BenchResult | CompareResult) -> str:
+def _to_csv(result: Measured) -> str:
     assert isinstance(result, BenchResult)
     return to_csv(result)
 
 
-def _to_html(result: BenchResult | CompareResult) -> str:
+def _to_html(result: Measured) -> str:
     from kvfill.measure.reports.page import to_html  # matplotlib is slow to import.
 
     page = to_html(result)

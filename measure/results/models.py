@@ -262,9 +262,20 @@ class BatchChange(Model):
     over_limit: bool
 
 
+class SizeChange(Model):
+    """Two sizings' answers, each before and after."""
+
+    replicas: tuple[int | None, int | None]
+    devices: tuple[int | None, int | None]
+    requests_per_s_per_replica: tuple[float | None, float | None]
+    cost_per_million_tokens: tuple[float | None, float | None]
+    over_limit: bool
+
+
 class DiffResult(Qualified):
     points: list[PointChange]
     max_batch: list[BatchChange] = []
+    sizing: SizeChange | None = None  # for results of `size`, which have no points
     lost: list[Skipped] = []  # what A ran and B could not
     provenance: dict[str, list[Any]]  # each field that differs, before and after
     fail_over: float | None

@@ -22,7 +22,7 @@ BUNCHED = 0.1
 
 
 class Window(NamedTuple):
-    """The stretch in which every request was decoding, and an entry for each gap within it."""
+    """A stretch of time, and an entry for each gap between a request's tokens within it."""
 
     start: float
     end: float
@@ -107,16 +107,32 @@ def steady_window(timeline: Timeline, batch: int) -> Window | None:
     for chosen in (is_gap & (time[1:] < first_ended_at), is_gap):
         ends = np.flatnonzero(chosen) + 1
         if np.bincount(request[ends], minlength=batch).all():
-            return Window(
-                start=float(start),
-                end=float(time[ends].max()),
-                request=request[ends],
-                time=time[ends],
-                ms=(time[ends] - time[ends - 1]) * 1000,
-                num_tokens=timeline.num_tokens[order[ends]],
-                num_steps=timeline.num_steps[order[ends]],
-            )
+            return _window(timeline, order, ends, float(start), float(time[ends].max()))
     return None
+
+
+def gaps_between(timeline: Timeline, start: float, end: float) -> Window:
+    """Every gap that ends in this stretch, whichever requests were decoding."""
+    order = np.argsort(timeline.request, kind="stable")
+    request, time = timeline.request[order], timeline.time[order]
+    is_gap = (request[1:] == request[:-1]) & (time[1:] > start) & (time[1:] <= end)
+    return _window(timeline, order, np.flatnonzero(is_gap) + 1, start, end)
+
+
+def _window(
+    timeline: Timeline, order: NDArray[np.intp], ends: NDArray[np.intp], start: float, end: float
+) -> Window:
+    """`order` sorts the timeline by request, and `ends` are the places in it where gaps end."""
+    rows = order[ends]
+    return Window(
+        start=start,
+        end=end,
+        request=timeline.request[rows],
+        time=timeline.time[rows],
+        ms=(timeline.time[rows] - timeline.time[order[ends - 1]]) * 1000,
+        num_tokens=timeline.num_tokens[rows],
+        num_steps=timeline.num_steps[rows],
+    )
 
 
 def time_run(run: Run) -> Timing | None:

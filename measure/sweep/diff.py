@@ -42,8 +42,6 @@ def diff(
     It can lose in a point's TPOT, mean or percentile, in its largest batch, or by a point that it
     can no longer run.
     """
-    if fail_over is not None and not 0 <= fail_over < math.inf:
-        raise KVFillError(f"the limit must be a percentage of 0 or more, not {fail_over}")
     a, b = load_sweep(before), load_sweep(after)
     if fail_over is not None and b.complete is False:
         raise KVFillError("B is not complete, so it cannot pass: measure it again")

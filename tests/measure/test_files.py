@@ -100,7 +100,7 @@ def test_files_as_people_save_them(name, encoding, tmp_path):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("bench.json", '"points"', '"dots"', "neither `points` nor `runs`"),
+        ("bench.json", '"points"', '"dots"', "no `points`, `runs` or `trials`"),
         ("bench.json", '"points"', '"format_version": 3, "points"', "format version 3"),
         ("bench.json", '"context": 100', '"context": "x"', "'points.0.context' should .*, not 'x'"),
         ("bench.json", '"tpot_ms": ', '"tpot_ms": NaN, "was": ', "finite number"),

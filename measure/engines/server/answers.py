@@ -3,9 +3,11 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from kvfill.measure.engines.server.client import COMPLETIONS, Client, ServerError
+
+Reads: TypeAlias = Sequence[tuple[float, bytes]]  # a stream's bytes, and when each piece came
 
 
 class Arrival(NamedTuple):
@@ -21,14 +23,29 @@ class Answer:
     receipt: dict[str, Any] | None = None
     fingerprint: str = ""
     finish_reason: str | None = None
+    uncounted: int = 0  # tokens that the last chunk shows, and no other did
 
 
 class UncountedTokens(ServerError):
     """A chunk that does not say how many tokens it has counts as one, and some had more."""
 
 
-def read_answer(client: Client, reads: Sequence[tuple[float, bytes]], max_tokens: int) -> Answer:
-    """`reads` are the stream's bytes, and when each piece came."""
+def read_answer(client: Client, reads: Reads, max_tokens: int) -> Answer:
+    answer = read_part(client, reads, max_tokens)
+    if answer.uncounted:
+        raise uncounted(client)
+    return answer
+
+
+def uncounted(client: Client) -> UncountedTokens:
+    return UncountedTokens(
+        f"the server at {client.url} puts several tokens in a chunk, and does not say how many: "
+        "it must honour stream_options.continuous_usage_stats"
+    )
+
+
+def read_part(client: Client, reads: Reads, max_tokens: int | None) -> Answer:
+    """`max_tokens` is None for a stream that the client cut."""
     answer, rest, total = Answer(), b"", 0
     for time, data in reads:
         *lines, rest = (rest + data).split(b"\n")
@@ -42,9 +59,11 @@ def read_answer(client: Client, reads: Sequence[tuple[float, bytes]], max_tokens
         if chunks := sum(after > before for before, after in itertools.pairwise(totals)):
             answer.arrivals.append(Arrival(time, totals[-1] - total, chunks))
         total = totals[-1]
+    if max_tokens is None:
+        return answer
     if not total:
         raise client.unexpected(COMPLETIONS, reads[0][1] if reads else "an empty stream")
-    if total != max_tokens:
+    if total + answer.uncounted != max_tokens:
         why = client.quote(answer.finish_reason or "the stream just ended")
         raise ServerError(
             f"the server at {client.url} gave a request {total} tokens, and {max_tokens} were "
@@ -64,11 +83,7 @@ def _add_chunk(client: Client, answer: Answer, text: bytes, total: int) -> int:
         answer.receipt = dict(receipt.items())
     counted = (chunk.get("usage") or {}).get("completion_tokens")
     if not chunk["choices"]:
-        if counted not in (None, total):
-            raise UncountedTokens(
-                f"the server at {client.url} puts several tokens in a chunk, and does not say "
-                "how many: it must honour stream_options.continuous_usage_stats"
-            )
+        answer.uncounted = 0 if counted is None else counted - total
         return total
     choice = chunk["choices"][0]
     answer.finish_reason = choice.get("finish_reason") or answer.finish_reason

@@ -1,4 +1,4 @@
-"""A running server as a `Backend`."""
+"""A running server as a `TrafficBackend`."""
 
 import asyncio
 import re
@@ -6,12 +6,21 @@ import resource
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
 
 from kvfill.errors import KVFillError
-from kvfill.measure.backend import BatchRefused, BatchShape, EngineInfo, NeverTogether, Run
+from kvfill.measure.backend import (
+    BatchRefused,
+    BatchShape,
+    EngineInfo,
+    NeverTogether,
+    Played,
+    Run,
+    Scheduled,
+)
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.caveats.server import ServerKind
 from kvfill.measure.config import MAX_PROMPT_TOKENS, MAX_STREAMS
@@ -20,6 +29,7 @@ from kvfill.measure.engines.server.card import model_card
 from kvfill.measure.engines.server.client import Client
 from kvfill.measure.engines.server.front_ends import FrontEnds
 from kvfill.measure.engines.server.observed import Observed
+from kvfill.measure.engines.server.played import Player
 from kvfill.measure.engines.server.probe import probe
 from kvfill.measure.engines.server.ranks import RankLimits, lengths_by_rank
 from kvfill.measure.engines.server.requests import Bodies, prompt_text
@@ -127,6 +137,19 @@ class Server:
                 workers = self.workers_per_rank * min(batch, self.info.num_ranks)
                 return seen.to_run(workers, output_len)
             earlier, max_tokens = None, 2 * max_tokens - timed
+
+    @property
+    def num_front_ends(self) -> int:
+        return len(self.front_ends.clients)
+
+    def play(self, schedule: Iterable[Scheduled], lead: float, until: float) -> Played:
+        workers = self.workers_per_rank * self.info.num_ranks
+        player = Player(self.front_ends, self.bodies, schedule, workers)
+        if self._counted_from > MAX_STREAMS:
+            with suppress(UncountedTokens):
+                return player.play(lead, until, counts_each_chunk=False)
+            self._counted_from = 1
+        return player.play(lead, until, counts_each_chunk=True)
 
     def tokenize(self, requests: Sequence[Mapping[str, Any]]) -> list[list[int]]:
         """Each is a body for /tokenize, less the model."""

@@ -75,7 +75,7 @@ def timeline_of(
 ) -> Timeline:
     """`steps_per_chunk` is None without speculation, where every token is a step."""
     rows = [(index, *each) for index, stream in enumerate(streams) for each in stream]
-    request, time, tokens, chunks = np.array(rows).T
+    request, time, tokens, chunks = np.array(rows).reshape(-1, 4).T
     until = math.inf
     if preempted:  # Its stream fell silent, until another request had ended.
         end = min(stream[-1].time for stream in streams)
@@ -132,7 +132,7 @@ class Observed:
         run = Run(
             token_ids=[answer.token_ids for answer in self._answers],
             timeline=self._timeline,
-            sent_at=self._streams.sent_at,
+            sent_at=self._streams.began_at,
             prefilled_tokens=self.accounts.prefilled_tokens,
             preemptions=self.accounts.preemptions,
             fidelities=self.accounts.fidelities,

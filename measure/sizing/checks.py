@@ -1,0 +1,91 @@
+"""Finds the caveats of a sizing."""
+
+from collections.abc import Iterator, Sequence
+
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.caveats.fill import FillKind
+from kvfill.measure.caveats.server import ServerKind
+from kvfill.measure.caveats.size import SizeKind
+from kvfill.measure.caveats.timing import TimingKind
+from kvfill.measure.results.provenance import forcing_caveats
+from kvfill.measure.results.size import SizeResult, Trial
+from kvfill.measure.stats.target import Target
+from kvfill.measure.sweep.checks import LAG, ON_PASSAGES, steps_for
+from kvfill.text import counted
+
+# The client is behind its schedule when 1% of the requests go out later than this and two tokens.
+LATE_MS = 50
+# A time that is this near to the target could fall on its other side in another run.
+CLOSE = 0.05
+COSTLY_FILL = 0.05
+
+
+def of_trial(
+    trial: Trial, target: Target, drift: float | None, of_the_server: Sequence[Caveat]
+) -> Iterator[Caveat]:
+    """Their words follow "In trial 2, "."""
+    yield from of_the_server
+    if (lag := trial.send_lag_ms) and lag.p99 > max(LATE_MS, 2 * target.ms):
+        yield SizeKind.BEHIND_SCHEDULE(late=lag.p99, latest=lag.max)
+    if drift:
+        yield SizeKind.MISJUDGED_START(off=abs(drift), side="few" if drift > 0 else "many")
+    if (trial.fill_share or 0) > COSTLY_FILL:
+        yield SizeKind.COSTLY_FILL(share=trial.fill_share)
+    if target.percentile and trial.timed_steps < (needed := steps_for(target.percentile)):
+        yield SizeKind.SHORT_WINDOW(
+            steps=trial.timed_steps, percentile=target.percentile, needed=needed
+        )
+
+
+def of_result(result: SizeResult, of_trials: Sequence[Sequence[Caveat]]) -> Iterator[Caveat]:
+    numbered = [(n, trial) for n, trial in enumerate(result.trials, 1) if not trial.void]
+    found = [(n, caveat) for n, _ in numbered for caveat in of_trials[n - 1]]
+    for kind in dict.fromkeys(caveat.kind for _, caveat in found):
+        (first, caveat), *others = [each for each in found if each[1].kind == kind]
+        also = f" Likewise in {_named([n for n, _ in others])}." if others else ""
+        yield Caveat(kind=kind, message=f"In trial {first}, {caveat.message}.{also}")
+    for number, trial in numbered:
+        if trial.prefilled_tokens:
+            yield FillKind.PREFILLED(name=f"Trial {number}", tokens=trial.prefilled_tokens)
+    yield from _of_front_end(numbered)
+    if result.replicas:
+        yield from _of_the_margin(result)
+    if not result.provenance.forced_acceptance_length:
+        drafted = [(n, trial) for n, trial in numbered if trial.acceptance_length]
+        if any(trial.fidelity in ON_PASSAGES for _, trial in drafted):
+            yield TimingKind.ACCEPTANCE_OF_PASSAGES()
+        elif drafted:
+            yield TimingKind.UNREAL_ACCEPTANCE(points=_named([n for n, _ in drafted]))
+    yield from forcing_caveats(result.provenance)
+
+
+def _of_front_end(numbered: Sequence[tuple[int, Trial]]) -> Iterator[Caveat]:
+    lagging = [
+        (number, trial, seen)
+        for number, trial in numbered
+        if trial.engine_step_ms and trial.tpot_ms_mean
+        if (seen := trial.tpot_ms_mean * (trial.acceptance_length or 1))
+        > LAG * trial.engine_step_ms
+    ]
+    if lagging:
+        where, (_, trial, seen) = _named([number for number, _, _ in lagging]), lagging[-1]
+        yield ServerKind.SLOW_FRONT_END(
+            points=where, batch=trial.peak_requests, seen=seen, engine=trial.engine_step_ms
+        )
+
+
+def _of_the_margin(result: SizeResult) -> Iterator[Caveat]:
+    held, missed, target = result.holding_trial, result.failing_trial, result.provenance.max_tpot_ms
+    if missed and any(t.passed and t.replicas <= missed.replicas for t in result.plain_trials):
+        yield SizeKind.TRIALS_DISAGREE(replicas=counted(missed.replicas, "replica"))
+        return
+    deciding = [held if result.headroom == 1 else None]
+    deciding += [missed if missed and missed.failures == ["target"] else None]
+    for trial in filter(None, deciding):
+        if trial.held_ms and abs(trial.held_ms / target - 1) < CLOSE:
+            replicas = counted(trial.replicas, "replica")
+            yield SizeKind.CLOSE_CALL(replicas=replicas, ms=trial.held_ms, target=target)
+
+
+def _named(numbers: Sequence[int]) -> str:
+    return f"trial{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"

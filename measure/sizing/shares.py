@@ -1,0 +1,51 @@
+"""Cuts traffic into one share for each replica."""
+
+import heapq
+
+import numpy as np
+
+from kvfill.measure.sizing.load import STEP_TOKENS, Load
+from kvfill.measure.sizing.traffic import Window
+from kvfill.measure.workload.trace_table import Ints, Trace
+
+
+def deal(trace: Trace, replicas: int, pace: float) -> Ints:
+    """Each request's replica. A new session goes to the least loaded one, and stays there."""
+    requests = trace.requests
+    if replicas == 1:
+        return np.zeros(len(trace), np.int64)
+    weights = requests["prompt_len"] + requests["output_len"] // 2 + STEP_TOKENS
+    ends = requests["time"] + requests["output_len"] * pace
+    # Each replica's load, and its latest request, so that equally loaded ones take turns.
+    states = [(0, replica - replicas, replica) for replica in range(replicas)]
+    lightest = list(states)  # a heap, which also holds states that are out of date
+    in_flight: list[tuple[float, int, int]] = []
+    homes: dict[int, int] = {}
+    dealt = []
+    columns = (each.tolist() for each in (requests["time"], ends, weights, requests["session"]))
+    for index, (time, end, weight, session) in enumerate(zip(*columns, strict=True)):
+        while in_flight and in_flight[0][0] <= time:
+            _, replica, freed = heapq.heappop(in_flight)
+            states[replica] = (states[replica][0] - freed, *states[replica][1:])
+            heapq.heappush(lightest, states[replica])
+        while lightest[0] != states[lightest[0][2]]:
+            heapq.heappop(lightest)
+        replica = homes.setdefault(session, lightest[0][2])
+        states[replica] = states[replica][0] + weight, index, replica
+        heapq.heappush(lightest, states[replica])
+        heapq.heappush(in_flight, (end, replica, weight))
+        dealt.append(replica)
+    return np.array(dealt, np.int64)
+
+
+def busiest_share(window: Window, replicas: int, pace: float) -> Window:
+    """Every replica must hold its share, so the one with the most load stands for them all."""
+
+    def weight(share: Trace) -> float:
+        load, start, seconds = Load.at_pace(share, pace), window.start, window.seconds
+        return float(load.mean(start, seconds)) + load.peak(start, start + seconds)[0]
+
+    dealt = deal(window.trace, replicas, pace)
+    order = np.argsort(dealt, kind="stable")
+    shares = np.split(order, np.flatnonzero(np.diff(dealt[order])) + 1)
+    return window._replace(trace=max(map(window.trace.take, shares), key=weight))

@@ -1,0 +1,148 @@
+"""Runs trials until the number of replicas is known."""
+
+import functools
+
+import numpy as np
+
+from kvfill.errors import KVFillError
+from kvfill.measure.backend import Played, TrafficBackend
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.config import MAX_PROMPT_TOKENS, SEARCHED_BATCH
+from kvfill.measure.progress import OnProgress, Progress
+from kvfill.measure.results.size import SizeProvenance, SizeResult, Trial
+from kvfill.measure.sizing import checks, search
+from kvfill.measure.sizing.answer import outcomes_of, result_of
+from kvfill.measure.sizing.calibration import calibrate
+from kvfill.measure.sizing.judge import Judged
+from kvfill.measure.sizing.pace import Course
+from kvfill.measure.sizing.plan import Forecast, Plan, plan_of, schedule_of
+from kvfill.measure.sizing.search import Setting
+from kvfill.measure.sizing.shares import busiest_share
+from kvfill.measure.sizing.traffic import Traffic, Window
+from kvfill.measure.stats.target import Target
+from kvfill.measure.workload.requests import Workload
+from kvfill.text import counted
+
+# A warm start that was off by this share of the trial's peak could have decided its outcome.
+MISJUDGED, MAX_VOID_TRIALS = 0.1, 2
+# With so much of the cache in use, requests wait for that, and not for --max-num-seqs.
+FULL_CACHE = 0.85
+# What a replica failed at is taken to be just over its limit.
+JUST_UNDER = 0.99
+
+
+class Sizer:
+    def __init__(
+        self,
+        backend: TrafficBackend,
+        workload: Workload,
+        traffic: Traffic,
+        provenance: SizeProvenance,
+        on_progress: OnProgress,
+    ) -> None:
+        self._backend, self._workload, self._traffic = backend, workload, traffic
+        self._provenance, self._on_progress = provenance, on_progress
+        self._target = Target(provenance.max_tpot_ms, provenance.percentile)
+        self._trials: list[Trial] = []
+        self._caveats: list[list[Caveat]] = []  # of each trial
+        # How far the time that is held to the target lay above its forecast, as a tail does.
+        self._tail = 1.0
+        self._share_of = functools.lru_cache(maxsize=64)(self._cut)
+        self._announce("Finding the server's pace")
+        self._replica = calibrate(backend, workload, traffic)
+
+    def run(self) -> SizeResult:
+        most = len(np.unique(self._traffic.window.trace.requests["session"]))
+        while setting := search.next_setting(
+            outcomes_of(self._trials), self._expects, most, len(self._trials)
+        ):
+            more = f", {setting.multiple:g} times the traffic" if setting.multiple > 1 else ""
+            name = f"Trial {len(self._trials) + 1}: {counted(setting.replicas, 'replica')}{more}"
+            self._announce(name)
+            self.try_out(setting)
+            self._announce(name, self._result(complete=False))
+        result = self._result(complete=True)
+        self._on_progress(Progress("Sized", len(self._trials), len(self._trials), result))
+        return result
+
+    def try_out(self, setting: Setting, from_the_beginning: bool = False) -> Trial:
+        forecast = self._forecast(setting)
+        plan = plan_of(forecast, self._replica, from_the_beginning)
+        played = self._play(plan, forecast)
+        judged = Judged(plan, played, self._replica, self._target)
+        trial = judged.trial(*setting)
+        self._learn(judged, trial, setting)
+        drift = self._drift(forecast, plan)
+        # Too few requests at the start could make it pass, and too many could make it fail.
+        is_doubtful = drift > MISJUDGED if trial.passed else drift < -MISJUDGED
+        if is_doubtful and sum(each.void for each in self._trials) < MAX_VOID_TRIALS:
+            trial, is_doubtful = trial.model_copy(update={"void": True}), False
+        self._trials.append(trial)
+        found = checks.of_trial(trial, self._target, drift if is_doubtful else None, played.caveats)
+        self._caveats.append(list(found))
+        return trial
+
+    def _cut(self, setting: Setting) -> Window:
+        window = self._traffic.multiplied(setting.multiple)
+        return busiest_share(window, setting.replicas, self._traffic.pace)
+
+    def _forecast(self, setting: Setting) -> Forecast:
+        return Forecast(self._share_of(setting), self._replica, self._traffic.pace)
+
+    def _expects(self, setting: Setting) -> bool:
+        forecast, replica = self._forecast(setting), self._replica
+        return bool(
+            forecast.held(self._target.percentile) * self._tail <= self._traffic.pace
+            and forecast.requests.max(initial=0) <= min(replica.most_requests, SEARCHED_BATCH)
+            and forecast.tokens.max(initial=0) <= replica.most_tokens
+        )
+
+    def _play(self, plan: Plan, forecast: Forecast) -> Played:
+        if (tokens := plan.contexts.sum()) > MAX_PROMPT_TOKENS:
+            raise KVFillError(
+                f"one replica's share has {tokens:,} prompt tokens, and this client holds "
+                f"{MAX_PROMPT_TOKENS:,} at once: give a shorter --window"
+            )
+        front_ends, seed = self._backend.num_front_ends, len(self._trials)
+        schedule = schedule_of(plan, forecast, self._workload, front_ends, seed)
+        return self._backend.play(schedule, plan.lead, plan.lead + plan.seconds)
+
+    def _learn(self, judged: Judged, trial: Trial, setting: Setting) -> None:
+        replica = self._replica
+        replica.learn(judged.samples())
+        replica.most_tokens = judged.cache_tokens() or replica.most_tokens
+        if trial.preemptions or ("queue" in trial.failures and _is_full(trial)):
+            replica.most_tokens = min(replica.most_tokens, judged.peak_tokens)
+        elif "queue" in trial.failures:
+            forecast = self._forecast(setting).requests.max(initial=1)
+            replica.most_requests = min(judged.peak_requests, forecast * JUST_UNDER)
+        else:
+            replica.most_requests = max(replica.most_requests, judged.peak_requests)
+            replica.most_tokens = max(replica.most_tokens, judged.peak_tokens)
+            expected = self._forecast(setting).held(self._target.percentile)
+            # Beyond the target a forecast stops slowing down, so it says nothing of the tail.
+            if trial.held_ms and 0 < expected <= self._traffic.pace:
+                self._tail = trial.held_ms / 1000 / expected
+
+    def _drift(self, forecast: Forecast, plan: Plan) -> float:
+        """How much more it should have begun with, by the pace that it showed."""
+        opens, share = plan.start - plan.lead, forecast.share.trace
+        now = Course(share, self._replica, self._traffic.pace)
+        in_flight = np.count_nonzero((share.requests["time"] < opens) & (now.ends > opens))
+        if abs(in_flight - plan.num_warm) < 2:  # One more or less is chance.
+            return 0.0
+        after, before = now.tokens_at(opens), forecast.course.tokens_at(opens)
+        return (after - before) / float(max(after, before, forecast.tokens.max(initial=1)))
+
+    def _result(self, complete: bool) -> SizeResult:
+        result = result_of(self._trials, self._traffic.summary, self._provenance, complete)
+        caveats = [*self._backend.caveats(), *self._traffic.caveats]
+        return result.with_caveats([*caveats, *checks.of_result(result, self._caveats)])
+
+    def _announce(self, message: str, result: SizeResult | None = None) -> None:
+        done = len(self._trials)
+        self._on_progress(Progress(message, done, max(search.ENOUGH_TRIALS, done + 1), result))
+
+
+def _is_full(trial: Trial) -> bool:
+    return (trial.cache_usage_peak or 0) > FULL_CACHE
