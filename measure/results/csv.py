@@ -10,13 +10,23 @@ from kvfill.measure.results.models import BenchProvenance, BenchResult, Point
 from kvfill.text import parse_json
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-# The columns of format 1 keep their places.
+# The columns that were released keep their places, and new ones go after them.
 FIRST_COLUMNS = (
     *("context", "batch", "tpot_ms", "tokens_per_s", "tokens_per_s_per_user", "step_ms_median"),
     *("step_ms_p90", "step_ms_p99", "spread", "timed_steps", "admission_ms", "fill_ms"),
     *("prefilled_tokens", "preemptions", "fidelity", "skipped", "model", "engine_flags", "dtype"),
     *("seed", "hardware", "kvfill", "vllm", "torch", "python", "date", "strategy", "output_len"),
-    "repeats",
+    *("repeats", "requested_context", "tpot_ms_median", "tpot_ms_mean", "tpot_ms_low"),
+    *("tpot_ms_high", "repeat_tpot_ms", "noisy", "device_step_ms", "acceptance_length"),
+    *("accepted_tokens", "drafted_tokens", "tokens_per_s_per_device", "cache_usage", "mix"),
+    *("percentile_ms", "percentile_ms_low", "percentile_ms_high", "largest_batch", "max_batch"),
+    *("max_batch_tpot_ms", "max_batch_limited_by", "devices", "tensor_parallel_size"),
+    *("pipeline_parallel_size", "data_parallel_size", "decode_context_parallel_size"),
+    *("expert_parallel", "max_model_len", "kv_cache_tokens", "kv_cache_dtype"),
+    *("attention_backend", "cuda_graph_mode", "async_scheduling", "num_speculative_tokens"),
+    *("forced_acceptance_length", "forced_routing", "url", "has_experts", "dummy_weights"),
+    *("strategy_reason", "precision", "max_tpot_ms", "percentile", "warnings", "complete"),
+    "format_version",
 )
 # Each column of a context's search, and its field in `MaxBatch`.
 SEARCH_COLUMNS = {
@@ -36,7 +46,6 @@ COLUMNS = list(
         [
             *FIRST_COLUMNS,
             *Point.model_fields,
-            "largest_batch",
             *SEARCH_COLUMNS,
             *BenchProvenance.model_fields,
             *RESULT_COLUMNS,

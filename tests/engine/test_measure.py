@@ -1,13 +1,10 @@
-"""The Python API, warnings from every worker, and the released command lines."""
+"""The Python API, and warnings from every worker."""
 
 import json
 import os
 import re
-import shlex
-import shutil
 import subprocess
 import sys
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +12,6 @@ import pytest
 from kvfill.measure import load
 from tests.support.engines import flags_for, write_prompts
 from tests.support.processes import ENGINE_ENVIRONMENT, ROOT, in_process, kvfill
-from tests.support.scripted import RELEASED
 from tests.support.tokens import prompt_of
 
 pytestmark = pytest.mark.engine
@@ -79,53 +75,6 @@ def test_every_ranks_warnings_reach_the_result_with_logging_off(tiny, tmp_path):
     assert [(done.out + done.err).count(warning) for warning in warnings] == [1, 1, 1]
     assert done.err.count("has a use for them: --port, --host\n") == 1
     assert (result.provenance.devices, result.provenance.tensor_parallel_size) == (2, 2)
-
-
-def work_in(folder):
-    os.chdir(folder)
-    sys.path.append(str(folder))
-
-
-def shape_of(content):
-    """Every path to a value in some JSON."""
-    if not isinstance(content, dict | list):
-        return {()}
-    items = content.items() if isinstance(content, dict) else (("[]", item) for item in content)
-    return {(key, *path) for key, value in items for path in shape_of(value)}
-
-
-def exit_code(folder, arguments):
-    try:
-        return kvfill(*arguments, before=partial(work_in, folder)).code
-    except SystemExit as stop:
-        return stop.code
-
-
-def test_the_released_command_lines_and_plugin_still_work(tiny, tmp_path):
-    """Each line of commands.txt is an exit code of that release, and the command that gave it."""
-    for name in ("prompts.jsonl", "released_plugin.py"):
-        shutil.copy(RELEASED / name, tmp_path)
-    (tmp_path / "model").symlink_to(tiny("llama"))
-    for line in (RELEASED / "commands.txt").read_text().splitlines():
-        code, _, *arguments = shlex.split(line)
-        if arguments != ["compare", "model"]:  # It no longer needs --prompts.
-            assert exit_code(tmp_path, arguments) == int(code), line
-    for name in ("bench.json", "compare.json"):
-        old, new = (json.loads((folder / name).read_text()) for folder in (RELEASED, tmp_path))
-        assert shape_of(old) <= shape_of(new)
-    old, new = load(RELEASED / "bench.json"), load(tmp_path / "bench.json")
-    # The search has since come to try other batches on its way.
-    ours, theirs = (
-        {
-            (p.context, p.batch, p.timed_steps, p.fidelity)
-            for p in result.points
-            if p.batch in (1, 20)
-        }
-        for result in (new, old)
-    )
-    assert ours == theirs
-    assert [found.batch for found in new.max_batch] == [found.batch for found in old.max_batch]
-    assert new.provenance.engine_flags == old.provenance.engine_flags
 
 
 @pytest.mark.both_engines

@@ -64,19 +64,24 @@ def is_kept_in(new, old):
     return new == old
 
 
+RELEASES = {1: RELEASED, 2: RELEASED.with_name("release-0.2.0")}  # by their format
+
+
+@pytest.mark.parametrize("version", RELEASES)
 @pytest.mark.parametrize(("name", "kind"), [("bench", BenchResult), ("compare", CompareResult)])
-def test_the_released_json_loads_with_every_value(name, kind):
-    loaded = load(RELEASED / f"{name}.json")
-    assert (type(loaded), loaded.format_version) == (kind, 1)
-    assert is_kept_in(loaded.model_dump(), json.loads((RELEASED / f"{name}.json").read_text()))
+def test_the_released_json_loads_with_every_value(name, kind, version):
+    loaded = load(path := RELEASES[version] / f"{name}.json")
+    assert (type(loaded), loaded.format_version) == (kind, version)
+    assert is_kept_in(loaded.model_dump(), json.loads(path.read_text()))
 
 
-def test_the_released_csv_loads_and_its_columns_keep_their_places(tmp_path):
-    from_csv, from_json = load(RELEASED / "bench.csv"), load(RELEASED / "bench.json")
+@pytest.mark.parametrize("folder", RELEASES.values(), ids=RELEASES)
+def test_the_released_csv_loads_and_its_columns_keep_their_places(folder, tmp_path):
+    from_csv, from_json = load(folder / "bench.csv"), load(folder / "bench.json")
     assert (from_csv.points, from_csv.provenance) == (from_json.points, from_json.provenance)
     assert [row.reason for row in from_csv.skipped] == [row.reason for row in from_json.skipped]
     save(from_json, csv_path=tmp_path / "r.csv")
-    for new, old in zip(rows_of(tmp_path / "r.csv"), rows_of(RELEASED / "bench.csv"), strict=True):
+    for new, old in zip(rows_of(tmp_path / "r.csv"), rows_of(folder / "bench.csv"), strict=True):
         assert list(new.items())[: len(old)] == list(old.items())
 
 
