@@ -6,6 +6,7 @@ from tests.support.noise import failure_rate, spiky
 
 TRIALS = 2000
 GRIDS = (1, 12, 60)
+BETWEEN_STARTS = {"sigmas": (0.005, 0.005), "start_sigma": 0.021}
 CASES = {
     "3 repeats": {},
     "2 repeats": {"repeats": (2, 2)},
@@ -15,6 +16,9 @@ CASES = {
     "3 repeats, B twelve times as noisy": {"sigmas": (0.01, 0.12)},
     "10 against 3 repeats, B four times as noisy": {"repeats": (10, 3), "sigmas": (0.03, 0.12)},
     "10 against 2 repeats, B four times as noisy": {"repeats": (10, 2), "sigmas": (0.03, 0.12)},
+    "1 start, and starts differ by 3%": BETWEEN_STARTS,
+    "3 starts that differ by 3%": BETWEEN_STARTS | {"starts": 3},
+    "3 such starts, B 30% slower": BETWEEN_STARTS | {"starts": 3, "slowdown": 1.3},
     "3 repeats, B 20% slower": {"slowdown": 1.2},
     "10 repeats, B 10% slower": {"slowdown": 1.1, "repeats": (10, 10)},
 }

@@ -20,6 +20,7 @@ from kvfill.cli.commands import (
     size,
     strategies,
 )
+from kvfill.cli.configuration_arguments import with_varied_flags_joined
 from kvfill.cli.deployment_arguments import with_key_claimed
 from kvfill.errors import KVFillError
 from kvfill.measure.process.signals import Terminated, raising_on_termination
@@ -66,6 +67,17 @@ def with_model_first(words: Sequence[str]) -> list[str]:
     return command + (with_key_claimed(rest) if command in (["bench"], ["size"]) else rest)
 
 
+def parse(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """kvfill's arguments, and the words that it does not know."""
+    words = with_varied_flags_joined(with_model_first(argv))
+    args, unknown = parser.parse_known_args(words)
+    # Configurations may name their own models. An engine flag's value is then taken for MODEL.
+    has_configurations = "vary" in args and (args.vary or args.configs)
+    if has_configurations and args.model and words[words.index(args.model, 1) - 1] in unknown:
+        return parser.parse_known_args([words[0], "", *words[1:]])
+    return args, unknown
+
+
 def _prepare_streams() -> None:
     # A closed descriptor would be taken by the next file that is opened, and get all the output.
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
@@ -79,9 +91,7 @@ def _prepare_streams() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     _prepare_streams()
     parser = build_parser()
-    args, unknown = parser.parse_known_args(
-        with_model_first(sys.argv[1:] if argv is None else argv)
-    )
+    args, unknown = parse(parser, sys.argv[1:] if argv is None else argv)
     if "engine_flags" in args:
         args.engine_flags = unknown
     elif unknown:

@@ -37,3 +37,5 @@ def print_ranking(ranking: Ranking) -> None:
     if ranking.table.rows:
         print_table(ranking.table)
     print_lines([*ranking.notes, *ranking.headlines])
+    for name, line in ranking.serve_lines.items():
+        print_lines([f"To serve {name}:", line])

@@ -38,6 +38,8 @@ SETTLING_SECONDS, TIMED_SECONDS = 2.0, 2.0
 MAX_SECONDS_TO_SETTLE, MAX_GROWTH_TO_SETTLE = 10.0, 0.04
 # With a precision to reach. Fewer repeats agree by luck too often.
 MIN_PRECISE_REPEATS, MAX_PRECISE_REPEATS = 5, 30
+# In one command, or one report. A plot has few more looks to tell configurations apart by.
+MAX_CONFIGURATIONS, MAX_STARTS = 64, 100
 
 
 def _ascending(ends: tuple[int, int]) -> tuple[int, int]:

@@ -48,9 +48,9 @@ ALLOWED = {
 MAY_USE_THE_CONNECTOR = ("core/vllm", "measure/engines", "measure/engines/server", "measure/fills")
 # Each part of measure/ imports only those after it.
 MEASURE_ORDER = [
-    *("__init__", "api", "jobs", "comparison", "sizing", "sweep", "fills", "engines", "workload"),
-    *("reports", "process", "progress", "stats", "results", "backend", "config", "prompts"),
-    "caveats",
+    *("__init__", "api", "configurations", "jobs", "comparison", "sizing", "sweep", "fills"),
+    *("engines", "workload", "reports", "process", "progress", "stats", "results", "backend"),
+    *("config", "prompts", "caveats"),
 ]
 FILES = sorted(
     {file.relative_to(ROOT) for folder in ALLOWED for file in (ROOT / folder).rglob("*.py")}

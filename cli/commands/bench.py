@@ -5,10 +5,14 @@ from pathlib import Path
 
 from kvfill import measure
 from kvfill.cli import arguments
-from kvfill.cli.deployment_arguments import add_deployment_arguments, require_model_or_url
+from kvfill.cli.configuration_arguments import add_configuration_arguments
+from kvfill.cli.deployment_arguments import add_deployment_arguments
 from kvfill.cli.prompt_arguments import PROMPTS_HELP, add_format_arguments
 from kvfill.errors import KVFillError
 from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
+from kvfill.measure.configurations.turns import Job
+from kvfill.measure.results.models import BenchResult
+from kvfill.measure.sweep.starts import over_starts
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -70,11 +74,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="write the points",
     )
+    add_configuration_arguments(parser)
 
 
 def run(args: Namespace) -> None:
-    from kvfill.cli.reporting import run_and_report
+    from kvfill.cli.running import run_job
 
-    require_model_or_url(args)
-    if not run_and_report(measure.bench, arguments.config_from(args, BenchConfig)).points:
+    job = Job(BenchConfig, BenchResult, measure.bench, over_starts)
+    if not any(result.points for result in run_job(job, args)):
         raise KVFillError("no point could be measured")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvfill.cli import arguments
 from kvfill.errors import KVFillError
+from kvfill.measure.config import MAX_CONFIGURATIONS
 from kvfill.measure.reports import report_of
 from kvfill.measure.reports.exports import EXPORTS, Export
 from kvfill.measure.reports.ranking import rank
@@ -14,8 +15,6 @@ from kvfill.measure.reports.size_ranking import rank_sizings
 from kvfill.measure.results.load import load, load_comparable, load_sweep
 from kvfill.measure.results.models import BenchResult
 from kvfill.measure.results.size import SizeResult
-
-MAX_RESULTS = 20  # A plot has no more looks to tell them apart by.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -51,8 +50,8 @@ def run(args: Namespace) -> None:
     if (args.export is None) != (args.out is None):
         raise KVFillError("--export and --out go together")
     paths = _by_name(args.results)
-    if len(paths) > MAX_RESULTS:
-        raise KVFillError(f"a report takes at most {MAX_RESULTS} results")
+    if len(paths) > MAX_CONFIGURATIONS:
+        raise KVFillError(f"a report takes at most {MAX_CONFIGURATIONS} results")
     loader = load_sweep if args.export else load if len(paths) == 1 else load_comparable
     results = {name: loader(path) for name, path in paths.items()}
     sizings = {name: r for name, r in results.items() if isinstance(r, SizeResult)}

@@ -5,10 +5,14 @@ from pathlib import Path
 
 from kvfill import measure
 from kvfill.cli import arguments
-from kvfill.cli.deployment_arguments import add_deployment_arguments, require_model_or_url
+from kvfill.cli.configuration_arguments import add_configuration_arguments
+from kvfill.cli.deployment_arguments import add_deployment_arguments
 from kvfill.cli.prompt_arguments import PROMPTS_HELP, add_format_arguments
 from kvfill.errors import KVFillError
 from kvfill.measure.config import SizeConfig
+from kvfill.measure.configurations.turns import Job
+from kvfill.measure.results.size import SizeResult
+from kvfill.measure.sizing.starts import over_starts
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,11 +68,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_format_arguments(parser)
     arguments.add_saving_arguments(parser)
+    add_configuration_arguments(parser)
 
 
 def run(args: Namespace) -> None:
-    from kvfill.cli.reporting import run_and_report
+    from kvfill.cli.running import run_job
 
-    require_model_or_url(args)
-    if not run_and_report(measure.size, arguments.config_from(args, SizeConfig)).replicas:
+    job = Job(SizeConfig, SizeResult, measure.size, over_starts)
+    if not any(result.replicas for result in run_job(job, args)):
         raise KVFillError("no number of replicas holds this traffic")

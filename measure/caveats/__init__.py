@@ -1,5 +1,6 @@
 """What a reader must know before trusting a number. The modules here hold each kind's words."""
 
+from collections.abc import Iterator, Sequence
 from enum import Enum
 
 from pydantic import BaseModel, ConfigDict
@@ -32,3 +33,9 @@ class Kind(Enum):
     def warn(self, **figures: object) -> None:
         """For code that returns no result: the job's collector of warnings takes it to one."""
         logger.warning("%s", self(**figures).message, extra={"kind": self.kind})
+
+
+def of_repeated_runs(runs: Sequence[Sequence[Caveat]]) -> Iterator[Caveat]:
+    """Runs say the same with other figures, so each kind is taken from the run with most of it."""
+    for kind in dict.fromkeys(caveat.kind for run in runs for caveat in run):
+        yield from max(([each for each in run if each.kind == kind] for run in runs), key=len)

@@ -24,6 +24,10 @@ class SizeKind(Kind):
         "With {replicas} or fewer, one trial passed and another failed. The answer takes the "
         "failure as true, so it may be too high."
     )
+    STARTS_DISAGREE = (
+        "The engine's starts needed {answers} replicas. The answer and its trials are those of "
+        "the start that needed the most."
+    )
     BEHIND_SCHEDULE = (
         "the client could not keep the schedule: 1% of the requests went out over {late:.0f} ms "
         "late, and one {latest:.0f} ms. The server met smoother traffic than the trace has"

@@ -51,7 +51,7 @@ def parse_serve_flags(
 
     parser = AsyncEngineArgs.add_cli_args(_new_parser())
     options = _with_config_file(split_options(words), parser)
-    models = [_value_of(option) for option in options if option.name == "--model"]
+    models = [value_of(option) for option in options if option.name == "--model"]
     if not (model or models):
         raise KVFillError("no model is given: name it first, or as `model` in the --config file")
     model = model or models[-1]
@@ -118,7 +118,7 @@ def _stands_for(flag: str, name: str, shared_start: str) -> bool:
 
 def _with_config_file(options: list[Option], parser: FlexibleArgumentParser) -> list[Option]:
     """The file's flags come first, so that the command line's win."""
-    paths = [_value_of(option) for option in options if option.name == "--config"]
+    paths = [value_of(option) for option in options if option.name == "--config"]
     if not paths:
         return options
     if len(paths) > 1:
@@ -135,7 +135,7 @@ def _with_config_file(options: list[Option], parser: FlexibleArgumentParser) -> 
     return [option for option in split_options(words) + options if option.name != "--config"]
 
 
-def _value_of(option: Option) -> str:
+def value_of(option: Option) -> str:
     values = [*option.words[0].split("=", 1)[1:], *option.words[1:]]
     if len(values) != 1:
         raise KVFillError(f"engine flags: {option.name} takes one value")

@@ -18,7 +18,7 @@ STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-MAX_LABEL_CHARS = 32
+MAX_LABEL_CHARS = 64
 
 
 @contextmanager

@@ -106,8 +106,18 @@ def main_table(result: BenchResult) -> Table:
         "Output tokens a second, over the number of devices.",
         lambda point: tokens_per_s(point) / devices,
     )
-    rates = [RATE, device_rate if devices > 1 else USER_RATE]
-    columns = [CONTEXT, BATCH, TPOT, tail, ENGINE_STEP, *rates, ACCEPTANCE, CACHE, KV]
+    rates: list[Column[Point]] = [RATE, device_rate if devices > 1 else USER_RATE]
+    columns: list[Column[Point]] = [
+        CONTEXT,
+        BATCH,
+        TPOT,
+        tail,
+        ENGINE_STEP,
+        *rates,
+        ACCEPTANCE,
+        CACHE,
+        KV,
+    ]
     return table_of(columns, result.points, text_columns=0)
 
 

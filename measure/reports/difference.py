@@ -23,6 +23,10 @@ def _change(change: Change | None) -> str | None:
     return f"{change.estimate:+.1%}{interval}"
 
 
+def _estimate(change: Change | None) -> str | None:
+    return f"{change.estimate:+.1%}" if change else None
+
+
 def _verdict_of(point: PointChange) -> str:
     changes = _changes(point).values()
     if not point.change:
@@ -42,10 +46,8 @@ COLUMNS: list[Column[PointChange]] = [
     Column("A TPOT ms", "", lambda point: point.before_ms),
     Column("B TPOT ms", "", lambda point: point.after_ms),
     Column("change", "", lambda p: _change(p.change) or f"{p.after_ms / p.before_ms - 1:+.1%}"),
-    Column("mean", "", lambda p: p.mean_change and f"{p.mean_change.estimate:+.1%}"),
-    Column(
-        "percentile", "", lambda p: p.percentile_change and f"{p.percentile_change.estimate:+.1%}"
-    ),
+    Column("mean", "", lambda point: _estimate(point.mean_change)),
+    Column("percentile", "", lambda point: _estimate(point.percentile_change)),
     Column("B is", "", _verdict_of),
 ]
 

@@ -12,7 +12,7 @@ from kvfill.measure.reports.columns import steps_table
 from kvfill.measure.reports.comparison import comparison_report
 from kvfill.measure.reports.comparison_plots import comparison_plots
 from kvfill.measure.reports.layout import Report, Table, shown
-from kvfill.measure.reports.ranking import rank
+from kvfill.measure.reports.ranking import rank, warnings_of
 from kvfill.measure.reports.series import Sweeps
 from kvfill.measure.reports.size_plots import traffic_plot, trial_plots
 from kvfill.measure.reports.size_ranking import Sizings, rank_sizings
@@ -61,8 +61,9 @@ def sweeps_page(sweeps: Sweeps, max_tpot_ms: float | None = None, notes: Sequenc
             title=f"Decode speed of {subject}",
             headlines=searched or ranking.headlines,
             answers=None if is_one else ranking.table,
+            serve_lines={} if is_one else ranking.serve_lines,
             notes=[*([] if searched else ranking.notes), *notes],
-            warnings=_warnings(sweeps),
+            warnings=warnings_of(sweeps),
             sections=sections,
             left_out=[*_not_measured(sweeps), *plots.left_out],
         )
@@ -87,8 +88,9 @@ def sizings_page(sizings: Sizings, notes: Sequence[str] = ()) -> str:
             title=size.trials_report(best).title,
             headlines=size.answers(best) if is_one else ranking.headlines,
             answers=None if is_one else ranking.table,
+            serve_lines={} if is_one else ranking.serve_lines,
             notes=[size.window_in_words(best.traffic), *([] if is_one else ranking.notes), *notes],
-            warnings=_warnings(sizings),
+            warnings=warnings_of(sizings),
             sections=sections,
             left_out=size.LEFT_OUT,
         )
@@ -105,20 +107,6 @@ def _not_measured(sweeps: Sweeps) -> Iterator[str]:
         yield "What differs from one start of an engine to the next, which --starts would cover."
     if any(not each.url and (each.data_parallel_size or 1) == 1 for each in provenances):
         yield "The server's front end, where kvfill ran the engine itself: detokenizing and HTTP."
-
-
-def _warnings(sweeps: Sweeps | Sizings) -> list[str]:
-    """Each once, after the configurations that have it."""
-    names: dict[str, list[str]] = {}
-    for name, result in sweeps.items():
-        what = "sweep" if isinstance(result, BenchResult) else "search"
-        cut_short = [f"The {what} is not complete."] if result.complete is False else []
-        for warning in dict.fromkeys([*cut_short, *result.warnings]):
-            names.setdefault(warning, []).append(name)
-    return [
-        warning if len(having) == len(sweeps) else f"{', '.join(having)}: {warning}"
-        for warning, having in names.items()
-    ]
 
 
 def _render(

@@ -1,13 +1,15 @@
 """Ranks sweeps by their throughput under one target."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kvfill.measure.reports.columns import MEAN, RATE
 from kvfill.measure.reports.layout import Column, Table, figure, listed, table_of
 from kvfill.measure.reports.series import Series, Sweeps, by_series
+from kvfill.measure.reports.serve_line import serve_lines
 from kvfill.measure.results.models import BenchResult, MaxBatch, Point
+from kvfill.measure.results.size import SizeResult
 from kvfill.measure.stats.target import (
     Target,
     mean_margin,
@@ -47,6 +49,7 @@ class Ranking(NamedTuple):
     headlines: list[str]
     notes: list[str]
     winners: list[str]  # the first at each context
+    serve_lines: dict[str, str]  # of the winners, by name
 
 
 def common_target(sweeps: Sweeps, max_tpot_ms: float | None = None) -> Target | None:
@@ -87,7 +90,22 @@ def rank(sweeps: Sweeps, max_tpot_ms: float | None = None) -> Ranking:
             f"{target}. A larger one may fit."
         )
     table = table_of(COLUMNS, places, text_columns=3)
-    return Ranking(target, table, headlines or ["No point could be measured."], notes, winners)
+    headlines = headlines or ["No point could be measured."]
+    return Ranking(target, table, headlines, notes, winners, serve_lines(winners, sweeps))
+
+
+def warnings_of(results: Mapping[str, BenchResult | SizeResult]) -> list[str]:
+    """Each once, after the configurations that have it."""
+    names: dict[str, list[str]] = {}
+    for name, result in results.items():
+        what = "sweep" if isinstance(result, BenchResult) else "search"
+        cut_short = [f"The {what} is not complete."] if result.complete is False else []
+        for warning in dict.fromkeys([*cut_short, *result.warnings]):
+            names.setdefault(warning, []).append(name)
+    return [
+        warning if len(having) == len(results) else f"{', '.join(having)}: {warning}"
+        for warning, having in names.items()
+    ]
 
 
 def _best_of(

@@ -13,7 +13,7 @@ from kvfill.errors import KVFillError
 from kvfill.measure.config import BenchConfig, SavedConfig
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.csv import to_csv
-from kvfill.measure.results.models import BenchResult
+from kvfill.measure.results.models import BenchResult, Result
 from kvfill.measure.results.size import Measured
 
 Render = Callable[[Measured], str]
@@ -28,7 +28,7 @@ class Output(NamedTuple):
 class ResultFiles:
     def __init__(self, config: SavedConfig) -> None:
         wanted: list[tuple[str | Path | None, Render]] = [
-            (config.json_path, _to_json),
+            (config.json_path, to_json),
             (config.csv_path if isinstance(config, BenchConfig) else None, _to_csv),
             (config.html_path, _to_html),
         ]
@@ -127,7 +127,7 @@ def _is_replaceable(path: Path) -> bool:
     return not is_special and os.access(path.resolve().parent, os.W_OK)
 
 
-def _to_json(result: Measured) -> str:
+def to_json(result: Result) -> str:
     return json.dumps(result.model_dump(), indent=2, allow_nan=False) + "\n"
 
 

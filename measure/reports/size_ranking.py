@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from kvfill.errors import KVFillError
 from kvfill.measure.reports.layout import Column, listed, table_of
 from kvfill.measure.reports.ranking import TIE, Ranking
+from kvfill.measure.reports.serve_line import serve_lines
 from kvfill.measure.reports.size import money, target_of
 from kvfill.measure.results.size import SizeResult
 from kvfill.text import counted
@@ -56,7 +57,7 @@ def rank_sizings(sizings: Sizings, max_tpot_ms: float | None = None) -> Ranking:
         rows += [Row(place, name, ranked[name]) for name in tier]
     table = table_of(COLUMNS, rows, text_columns=2)
     if not rows:
-        return Ranking(None, table, ["No configuration was sized."], notes, [])
+        return Ranking(None, table, ["No configuration was sized."], notes, [], {})
     best, target = rows[0], target_of(rows[0].result)
     needs = f"{best.name} needs {counted(best.result.replicas or 0, 'replica')}"
     needs += f" ({counted(best.result.devices, 'device')})" if best.result.devices else ""
@@ -66,7 +67,8 @@ def rank_sizings(sizings: Sizings, max_tpot_ms: float | None = None) -> Ranking:
         verdict = f"{listed(tiers[0])} tie"
     else:
         verdict = f"{best.name} {'is the cheapest' if is_priced else 'needs the fewest devices'}"
-    return Ranking(target, table, [f"Under {target}, {verdict}. {needs}."], notes, [best.name])
+    headlines, winners = [f"Under {target}, {verdict}. {needs}."], [best.name]
+    return Ranking(target, table, headlines, notes, winners, serve_lines(winners, sizings))
 
 
 def _comparable(sizings: Sizings) -> tuple[dict[str, SizeResult], list[str]]:

@@ -61,10 +61,8 @@ def of_points(
             yield TimingKind.FEW_STEPS_FOR_PERCENTILE(
                 percentile=percentile, needed=needed, points=_named(few)
             )
-    if noisy := [point for point in points if point.noisy]:
-        limit = provenance.precision or NOISY_PERCENT
-        remedy = "raise --output-len" if provenance.precision else "--precision repeats until it is"
-        yield TimingKind.NOISY(points=_named(noisy), limit=limit, remedy=remedy)
+    remedy = "raise --output-len" if provenance.precision else "--precision repeats until it is"
+    yield from of_noise(points, provenance, remedy)
     if uneven := [point for point in points if mean_differs(point)]:
         worst = max(uneven, key=lambda point: abs(math.log(mean_ms(point) / point.tpot_ms)))
         yield TimingKind.UNEVEN_STEPS(
@@ -82,13 +80,23 @@ def of_search(
     context = found.mix or found.context
     if untimed:
         yield TimingKind.LIMIT_NOT_SHOWN(context=context, batch=found.batch, why=untimed)
-    elif found.batch_low != found.batch_high:
+    else:
         remedy = "More --repeats" if provenance.percentile else "A small --precision"
-        yield TimingKind.UNCERTAIN_ANSWER(
-            context=context, low=found.batch_low, high=found.batch_high, remedy=remedy
-        )
+        yield from of_open_range(found, remedy)
     if smaller := [batch for batch in misses if batch < found.batch]:
         yield TimingKind.SMALLER_BATCH_MISSES(context=context, batch=found.batch, miss=smaller[-1])
+
+
+def of_noise(points: Sequence[Point], provenance: BenchProvenance, remedy: str) -> Iterator[Caveat]:
+    if noisy := [point for point in points if point.noisy]:
+        limit = provenance.precision or NOISY_PERCENT
+        yield TimingKind.NOISY(points=_named(noisy), limit=limit, remedy=remedy)
+
+
+def of_open_range(found: MaxBatch, remedy: str) -> Iterator[Caveat]:
+    if (low := found.batch_low) != (high := found.batch_high):
+        context = found.mix or found.context
+        yield TimingKind.UNCERTAIN_ANSWER(context=context, low=low, high=high, remedy=remedy)
 
 
 def _of_front_end(points: Sequence[Point]) -> Iterator[Caveat]:

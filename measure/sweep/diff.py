@@ -54,7 +54,7 @@ def diff(
             f"and B has {_listed(list(of_b))}"
         )
     points, batches = _point_changes(pairs, a, b, limit), list(_batch_changes(a, b, limit))
-    is_over = bool(lost) or any(each.over_limit for each in [*points, *batches])
+    is_over = any([*lost, *(p.over_limit for p in points), *(b.over_limit for b in batches)])
     if fail_over is not None and not (is_over or any(point.change for point in points)):
         raise KVFillError(
             "one repeat cannot tell a slowdown from noise: measure both with --repeats 3 or more"

@@ -45,7 +45,7 @@ def test_a_grid_with_impossible_points_finishes_and_says_why(tiny, tmp_path):
     assert largest[:3] == [(24, "--max-num-seqs"), (15, "the KV cache"), (7, "the KV cache")]
     for point in results["points"]:
         assert (point["prefilled_tokens"], point["preemptions"]) == (0, 0)
-        assert point["tokens_per_s"] == pytest.approx(1000 * point["batch"] / point["tpot_ms"])
+        assert point["tokens_per_s"] == pytest.approx(1000 * point["batch"] / point["tpot_ms_mean"])
         assert 0 < point["step_ms_median"] <= point["step_ms_p90"] <= point["step_ms_p99"]
         assert 0 < point["fill_ms"] < point["admission_ms"]
         assert point["timed_steps"] == 2 * 4  # 8 tokens: the first, 2 of warm-up, 4, and the last
@@ -73,8 +73,9 @@ def test_a_real_prefill_is_marked_and_a_target_can_be_out_of_reach(tiny, tmp_pat
     results, done = results_of(tmp_path, "bench", tiny("llama"), *grid, *QUICK, *FLAGS, *chunked)
     assert [point["prefilled_tokens"] for point in results["points"]] == [299, 4 * 299]
     assert "* Context 300, batch 4: 1196 tokens were really prefilled." in done.out
+    nobody = {"batch": 0, "batch_low": 0, "batch_high": 0, "tpot_ms": None}
     assert results["max_batch"] == [
-        {"context": 300, "batch": 0, "tpot_ms": None, "limited_by": "--max-tpot-ms", "mix": None}
+        {"context": 300, "limited_by": "--max-tpot-ms", "mix": None, **nobody}
     ]
 
 

@@ -27,7 +27,7 @@ def test_a_result_that_was_run_with_no_target_is_judged_by_the_others(report, tm
     results = {"searched": deployment(5, max_tpot_ms=16.5), "grid": deployment(2, batches=[11, 30])}
     report("--html", str(tmp_path / "r.html"), **results)
     assert "grid is the best. It makes 846 tokens/s" in (tmp_path / "r.html").read_text()
-    *_, note, headline = report(**results).splitlines()
+    *_, note, headline, _, _ = report(**results).splitlines()
     assert headline == (
         "With contexts of 8 tokens and under 16.5 ms a token, grid is the best. It makes 846 "
         "tokens/s for each device, with 11 users who each get a token every 13.0 ms on average. "
@@ -62,7 +62,7 @@ def test_what_noise_could_swap_is_a_tie(report):
 
     printed = report(a=noisy(10, 10.2, 9.8), b=noisy(10.1, 10.3, 9.9), c=noisy(13, 13.1, 13.2))
     assert "a and b tie, within the noise" in printed
-    rows = [line.split() for line in printed.splitlines()[-4:-1]]
+    rows = [line.split() for line in printed.splitlines()[-6:-3]]
     assert [row[1:-5] for row in rows] == [["1", "(tie)", "a"], ["1", "(tie)", "b"], ["3", "c"]]
 
 

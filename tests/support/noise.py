@@ -4,6 +4,7 @@ import random
 import statistics
 
 from kvfill.measure import diff, load
+from kvfill.measure.sweep.starts import over_starts
 from tests.support.scripted import RELEASED
 
 TEMPLATE = load(RELEASED / "bench.json")
@@ -47,12 +48,28 @@ def spiky(draw, sigma):
 
 
 def failure_rate(
-    draw, trials, points, repeats=(3, 3), sigmas=(0.03, 0.03), noise=bell, slowdown=1.0, limit=0
+    draw,
+    trials,
+    points,
+    repeats=(3, 3),
+    sigmas=(0.03, 0.03),
+    noise=bell,
+    slowdown=1.0,
+    limit=0,
+    starts=1,
+    start_sigma=0,
 ):
+    """A start moves all of its points together by `start_sigma`, and each by as much again."""
+
+    def start(side, scale):
+        scale *= bell(draw, start_sigma)
+        levels = [scale * bell(draw, start_sigma) for _ in range(points)]
+        return result_of(
+            [[level * noise(draw, sigmas[side]) for _ in range(repeats[side])] for level in levels]
+        )
+
     def sweep(side, scale):
-        times = [
-            [scale * noise(draw, sigmas[side]) for _ in range(repeats[side])] for _ in range(points)
-        ]
-        return result_of(times)
+        results = [start(side, scale) for _ in range(starts)]
+        return over_starts(results) if starts > 1 else results[0]
 
     return sum(diff(sweep(0, 1), sweep(1, slowdown), limit).failed for _ in range(trials)) / trials

@@ -1,0 +1,1 @@
+"""Measures several configurations, or several starts of one, into a folder."""

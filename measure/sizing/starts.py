@@ -1,0 +1,23 @@
+"""Makes one sizing of those of an engine's several starts."""
+
+import math
+from collections.abc import Sequence
+
+from kvfill.measure.caveats import of_repeated_runs
+from kvfill.measure.caveats.size import SizeKind
+from kvfill.measure.reports.layout import listed
+from kvfill.measure.results.size import SizeResult
+
+
+def over_starts(starts: Sequence[SizeResult]) -> SizeResult:
+    """A pool must hold its traffic however its replicas happen to start, so the worst counts."""
+    worst = max(starts, key=lambda start: (start.replicas or math.inf, -(start.headroom or 1)))
+    caveats = [*worst.caveats]
+    kinds = {caveat.kind for caveat in caveats}
+    others = of_repeated_runs([start.caveats for start in starts])
+    caveats += [caveat for caveat in others if caveat.kind not in kinds]
+    if len({start.replicas for start in starts}) > 1:
+        answers = listed([start.replicas or "more than any number of" for start in starts])
+        caveats.append(SizeKind.STARTS_DISAGREE(answers=answers))
+    provenance = worst.provenance.model_copy(update={"starts": len(starts)})
+    return worst.model_copy(update={"provenance": provenance}).with_caveats(caveats)

@@ -1,0 +1,70 @@
+"""`size` with `--vary` and `--starts`, on replicas whose capacity is worked out by hand."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+
+from kvfill.cli.main import main
+from kvfill.errors import EngineError
+from kvfill.measure import load
+from kvfill.measure.jobs import size as job
+from kvfill.measure.reports import page
+from tests.support.pools import VirtualPool, steady, write_trace
+
+
+@pytest.fixture
+def size(monkeypatch, tmp_path, no_child):
+    """25 requests are in flight. Each start of an engine holds the next of `slots` at once."""
+    monkeypatch.chdir(tmp_path)
+    write_trace(tmp_path / "t.jsonl", steady(25, 30, 100, 100))
+    # Drawing is slow, and tested elsewhere.
+    for name in ("traffic_plot", "trial_plots"):
+        monkeypatch.setattr(page, name, lambda *given: {})
+
+    def size(line, *slots):
+        waiting = list(slots)
+
+        def deployment_of(config, *others):
+            if not (most := waiting.pop(0)):
+                raise EngineError("the engine failed to start")
+            flags = dict(zip(config.engine_flags[::2], config.engine_flags[1::2], strict=True))
+            return VirtualPool(max_num_seqs=most, devices=int(flags.get("-tp", 1)))
+
+        monkeypatch.setattr(job, "_deployment_of", deployment_of)
+        words = f"size m --prompts t.jsonl --max-tpot-ms 40 --window 5 {line}"
+        code = main(shlex.split(words))
+        assert not waiting
+        return code
+
+    return size
+
+
+def test_configurations_are_ranked_by_cost_and_a_second_run_resumes(size, capsys):
+    """The devices are 4 x 1, 1 x 2, none and 1 x 8."""
+    line = "--vary tp=1,2,4,8 --price-per-gpu-hour 9 --out o"
+    assert size(line, 7, 30, 0, 99) == 0
+    out = capsys.readouterr().out
+    # Two devices cost 18 an hour, in which 25 * 100 * 3600 tokens are made.
+    assert "tp=2 is the cheapest. tp=2 needs 1 replica (2 devices), at 2.00 for a million" in out
+    assert "tp=4 is left out, because it failed" in out
+    assert out.splitlines()[-2] == "To serve tp=2:"
+    assert "prefix-caching" not in out.splitlines()[-1]  # It was as the deployment has it.
+    assert [load(f"o/tp={n}.json").devices for n in (1, 2, 8)] == [4, 2, 8]
+    assert "<pre>vllm serve " in Path("o/report.html").read_text()
+    assert size(line, 99) == 0
+    assert load("o/tp=4.json").devices == 4
+
+
+def test_the_worst_start_gives_the_answer(size):
+    assert size("--starts 3 --json r.json", 10, 7, 10) == 0
+    result = load("r.json")
+    assert (result.replicas, result.provenance.starts, result.complete) == (4, 3, True)
+    assert result.failing_trial.replicas == 3
+    (caveat,) = (each for each in result.caveats if each.kind == "starts_disagree")
+    assert "needed 3, 4 and 3 replicas" in caveat.message
+
+
+def test_starts_that_agree_get_no_caveat(size):
+    assert size("--starts 2 --json r.json", 10, 10) == 0
+    assert (load("r.json").replicas, load("r.json").caveats) == (3, [])
