@@ -18,6 +18,7 @@ STRATEGIES = ["constant", "random", "replay", "stitch", "none"]
 # Stitching costs much the same for a request of any length, so it is run with --tokens.
 DEFAULT_STRATEGIES = [name for name in STRATEGIES if name != "stitch"]
 PEER_STRATEGIES = ["constant", "random"]
+PEER_HEADINGS = ["vs built-in", "its share", "its calls", "its MiB"]
 
 
 def optional(module, consequence):
@@ -58,7 +59,7 @@ def measure(workload, strategy, fillers, peer, repeats, scratch):
     row = [f"{ours * 1000:.2f}", *(["-", "-"] if strategy == "none" else speed)]
     row += [launches, calls_in(steps["ours"]), f"{memory:.0f}"]
     if "peer" not in steps:
-        return row + ["-"] * 4 * bool(peer)
+        return row + ["-"] * len(PEER_HEADINGS) if peer else row
     _, peer_memory = with_peak_mib(steps["peer"], device)
     row += [f"{seconds['peer'] / ours:.1f}x", f"{limit / seconds['peer']:.2f}"]
     return [*row, calls_in(steps["peer"]), f"{peer_memory:.0f}"]
@@ -97,7 +98,7 @@ def main():
     print_headings(
         *("pages", "requests", "strategy", "ms", "GB/s", "of limit"),
         *("launches", "torch calls", "extra MiB"),
-        *("vs built-in", "its share", "its calls", "its MiB") * bool(peer),
+        *(PEER_HEADINGS if peer else ()),
     )
     for shape in args.shapes:
         for requests in args.requests:

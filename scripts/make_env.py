@@ -38,7 +38,8 @@ def pip(env: Path, *args: str, check: bool = True) -> bool:
     # An attempt that may fail has a second route, so its errors would only mislead.
     errors = None if check else subprocess.DEVNULL
     # Compiling every module of every dependency would double the time that an install takes.
-    command += ["--no-compile"] * (args[0] == "install")
+    if args[0] == "install":
+        command.append("--no-compile")
     variables = os.environ | {"PYTHONWARNINGS": "ignore"}
     return subprocess.run(command, check=check, stderr=errors, env=variables).returncode == 0
 

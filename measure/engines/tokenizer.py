@@ -89,7 +89,7 @@ def tokenize(
         for where, tokens in found:
             _require_in_vocabulary(tokens, flags, where)
             if len(tokens) + output_len > max_length:
-                length = f"{len(tokens)}{' or more' * (len(tokens) > max_length)}"
+                length = f"{len(tokens)} or more" if len(tokens) > max_length else len(tokens)
                 raise KVFillError(
                     f"{where}: the prompt's {length} tokens, and {output_len} to generate, are "
                     f"over the model's length of {max_length}; --context cuts prompts"
