@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -38,6 +39,19 @@ def measure_here():
         return [median_seconds({"": step}, 200, device)[""] for step in steps]
 
 
+def stitching_seconds(requests):
+    """Of 1,024 tokens each. The release has no launch to stub out: torch does its work."""
+    from kvfill.core.writer import cpu_moves
+
+    shape, device = Shape(LAYERS, 16, 1, 8, 8), torch.device("cpu")
+    workload = Workload(shape, requests, shape.mib_for(1024) * requests, "LBHNC", device)
+    with tempfile.TemporaryDirectory() as scratch:
+        fillers.record_passages(workload, Path(scratch))
+        step, _ = fillers.start(workload, {"name": "replay", "path": scratch, "on_miss": "stitch"})
+        with patch.object(cpu_kernel, "_launch"), patch.object(cpu_moves, "run_on_threads"):
+            return median_seconds({"": step}, 50, device)[""]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", help="by default the last release")
@@ -59,6 +73,11 @@ def main():
     medians = (map(statistics.median, zip(*each, strict=True)) for each in seconds.values())
     for case, ours, theirs in zip(CASES, *medians, strict=True):
         print_row(*case, f"{ours * 1e6:.0f}", f"{theirs * 1e6:.0f}", f"{ours / theirs:.2f}")
+    torch.set_num_threads(1)
+    for requests in (1, 256):
+        print_row(
+            "stitching, 1k each", requests, f"{stitching_seconds(requests) * 1e6:.0f}", "-", "-"
+        )
     return None
 
 
