@@ -10,7 +10,7 @@ import torch
 
 from kvfill.core.cache.numbers import E4M3, FP4, SWIZZLED_TOKENS, Section
 
-# Recordings hold these names. docs/recording-format.md has each one's bytes.
+# Recordings hold these names. docs/formats.md has each one's bytes.
 FormatName = Literal[
     "plain",
     "keys_transposed",

@@ -1,1 +1,1 @@
-"""The recording format, as docs/recording-format.md describes it."""
+"""The recording format, as docs/formats.md describes it."""

@@ -1,5 +1,7 @@
 """A third party's strategy replays and stitches, with nothing but the public names."""
 
+import re
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from kvfill.plugins import Exact, Stitched, Tiled
 from tests.strategies.test_stitch import FLOATS, PASSAGES, assert_close, in_place, read
 from tests.support import groups as kv
 from tests.support import passages, plugins
+from tests.support.processes import ROOT
 from tests.support.replays import receipt_of
 from tests.support.tokens import prompt_of
 
@@ -31,6 +34,21 @@ def test_it_chooses_the_last_passage_and_its_end(stitched, monkeypatch):
     expected = stitched.toy().values(PASSAGES[2][20:70], range(449, 499))
     assert_close(read(rig, request)[449:499], expected)
     assert receipt_of(rig, request) == ("stitched", 499, 0)
+
+
+def test_the_manuals_example_does_what_it_says(stitched, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.S)
+    (example,), defined = [each for each in blocks if "(ReplayStrategy)" in each], {}
+    exec(example, defined)
+    monkeypatch.setattr(plugins, "OneEnding", defined["OneEnding"], raising=False)
+    rig = stitched.rig(name="tests.support.plugins:OneEnding")
+    recorded, other = rig.add(PASSAGES[2]), rig.add(PROMPT)
+    rig.step()
+    ends = [
+        stitched.toy().values(PASSAGES[0][end - 8 : end], range(491, 499)) for end in range(50, 100)
+    ]
+    assert any(torch.allclose(read(rig, other)[491:499], end, atol=2e-3) for end in ends)
+    assert receipt_of(rig, recorded) == ("exact", len(PASSAGES[2]) - 1, 0)
 
 
 def test_it_can_leave_the_end_to_the_requests_hash(stitched, monkeypatch):
