@@ -85,11 +85,11 @@ def record(workload, folder, prompts=None, rules=()):
             recording.add(prompt_id(token_bytes(prompt)), len(prompt), [file.finish()])
 
 
-def start(workload, choice, room=None):
+def start(workload, choice, spare=None):
     strategy, groups = build_strategy(choice), describe(workload)
     strategy.start_scheduler()
     cache = Cache(layers=[each.layer for group in groups for each in group.layers])
-    filler, plan = Filler(strategy, groups, cache, room), PlanBuilder()
+    filler, plan = Filler(strategy, groups, cache, spare), PlanBuilder()
     for request, prompt in enumerate(prompts_of(workload)):
         offer = ask_offer(strategy, Request(prompt=prompt))
         for group, (blocks, _) in zip(groups, workload.groups, strict=True):

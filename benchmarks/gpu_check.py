@@ -115,7 +115,7 @@ def workload_for(case, device):
 def whole_fill(case, workload, scratch):
     """From a step's plan on, with the device's memory as vLLM leaves it by default."""
     from benchmarks import fillers
-    from kvfill.core.fill.replay.room import DeviceRoom
+    from kvfill.core.fill.replay.spare import SpareResources
 
     choice = {"name": "kvfill.strategies.replay:Replay", "path": str(scratch), "verify": False}
     if case.fill == "stitching":
@@ -126,7 +126,7 @@ def whole_fill(case, workload, scratch):
         choice |= {"pinned_mib": 0} if case.fill == "staged replay" else {}
     else:
         choice = f"kvfill.strategies.{case.fill}:{case.fill.title()}"
-    return fillers.start(workload, choice, DeviceRoom(unbudgeted_share=0))[0]
+    return fillers.start(workload, choice, SpareResources(unbudgeted_share=0))[0]
 
 
 def limit_for(case, workload):

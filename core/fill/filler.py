@@ -7,8 +7,8 @@ import torch
 
 from kvfill.core.cache.resolver import Group, ResolvedGroup, formats_overlay
 from kvfill.core.fill.plan import GroupPlan, planned_pages
-from kvfill.core.fill.replay.room import DeviceRoom
 from kvfill.core.fill.replay.source import replay_sources
+from kvfill.core.fill.replay.spare import SpareResources
 from kvfill.core.fill.sources import Source, ValuesSource, build_sources
 from kvfill.core.writer import Targets, Work, Writer
 from kvfill.plugins import BankStrategy, Cache, ReplayStrategy, Strategy
@@ -28,7 +28,7 @@ class Filler:
         strategy: Strategy,
         groups: Sequence[ResolvedGroup],
         cache: Cache,
-        room: DeviceRoom | None = None,
+        spare: SpareResources | None = None,
     ) -> None:
         self._groups = {group.group.index: group for group in groups if group.layers}
         self._sources: dict[int, Sequence[Source]] = {}
@@ -40,9 +40,10 @@ class Filler:
                     recorded = strategy.open_pages(cache)
         written = list(self._groups.values()) if strategy.writes else []
         targets = [Targets([layer.view for layer in group.layers]) for group in written]
-        self.writer = Writer(targets, from_host=not isinstance(strategy, BankStrategy))
+        spare, from_host = spare or SpareResources(), not isinstance(strategy, BankStrategy)
+        self.writer = Writer(targets, from_host, spare.threads)
         if written and recorded:
-            replays = replay_sources(recorded, written, self.writer, room or DeviceRoom())
+            replays = replay_sources(recorded, written, self.writer, spare)
             self._sources = {index: [source] for index, source in replays.items()}
         elif written:
             self._sources = build_sources(strategy, written)

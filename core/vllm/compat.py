@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.model_executor.layers import rotary_embedding
+from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
+from vllm.utils.torch_utils import available_cpu_count
 
 from kvfill.core.cache.resolver import Group, GroupKind
+from kvfill.core.fill.replay.spare import SpareResources
 
 if TYPE_CHECKING:
     import torch
@@ -116,7 +119,18 @@ def _knows_every_spec(group: Any, vllm_config: VllmConfig, kv_cache_config: KVCa
     )
 
 
-def unbudgeted_share(vllm_config: VllmConfig) -> float:
+def spare_resources(vllm_config: VllmConfig) -> SpareResources:
+    """Within a container's limits, which the workers on one machine share."""
+    parallel = vllm_config.parallel_config
+    return SpareResources(
+        _unbudgeted_share(vllm_config),
+        workers_on_host=parallel.local_world_size * max(1, parallel.data_parallel_size_local),
+        host_memory_limit=get_cgroup_memory_limit(),
+        host_cpus=available_cpu_count(),
+    )
+
+
+def _unbudgeted_share(vllm_config: VllmConfig) -> float:
     """Of a device's memory. With an extensible cache, vLLM by default leaves none."""
     cache = vllm_config.cache_config
     if cache.kv_cache_memory_bytes:  # vLLM then has no budget as a share of the device.

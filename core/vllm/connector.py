@@ -11,8 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvfill.core.config import FillConfig, parse_config
-from kvfill.core.fill.replay.room import DeviceRoom
-from kvfill.core.vllm.compat import unbudgeted_share
+from kvfill.core.vllm.compat import spare_resources
 from kvfill.core.vllm.layers import KVCaches, resolve_groups
 from kvfill.core.vllm.metrics import FillPromMetrics, FillStats
 from kvfill.core.vllm.realism import advice_on_synthetic_kv
@@ -113,8 +112,8 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: KVCaches) -> None:
         self._groups = resolve_groups(self._vllm_config, self._kv_cache_config, kv_caches)
-        self._room = DeviceRoom(unbudgeted_share(self._vllm_config))
-        self._worker = ConnectorWorker(self._config, self._vllm_config, self._groups, self._room)
+        self._spare = spare_resources(self._vllm_config)
+        self._worker = ConnectorWorker(self._config, self._vllm_config, self._groups, self._spare)
 
     def restore_kv_caches(self) -> None:
         if self._worker:

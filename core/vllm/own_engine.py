@@ -86,7 +86,7 @@ class OwnEngineConnector(KVFillConnector):
             if key not in self._workers:
                 config = self.read_config({"strategy": choice})
                 self._workers[key] = ConnectorWorker(
-                    config, self._vllm_config, self._groups, self._room
+                    config, self._vllm_config, self._groups, self._spare
                 )
             self._worker = self._workers[key]
 

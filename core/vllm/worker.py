@@ -10,7 +10,7 @@ from kvfill.core.cache.resolver import ResolvedGroup
 from kvfill.core.config import FillConfig
 from kvfill.core.fill.filler import Filler
 from kvfill.core.fill.plan import GroupPlan
-from kvfill.core.fill.replay.room import DeviceRoom
+from kvfill.core.fill.replay.spare import SpareResources
 from kvfill.core.fill.startup import filled_at_startup, report_groups
 from kvfill.core.fill.stopwatch import Stopwatch
 from kvfill.core.vllm.identity import identity
@@ -38,10 +38,10 @@ class ConnectorWorker:
         config: FillConfig,
         vllm_config: VllmConfig,
         groups: Sequence[ResolvedGroup],
-        room: DeviceRoom,
+        spare: SpareResources,
     ) -> None:
         cache = describe_cache(vllm_config, groups)
-        self._filler = Filler(config.strategy, groups, cache, room)
+        self._filler = Filler(config.strategy, groups, cache, spare)
         self._startup_groups = filled_at_startup(config, [resolved.group for resolved in groups])
         self._stats = FillStats()
         on_gpu = any(layer.view.is_cuda for group in groups for layer in group.layers)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
@@ -176,7 +177,7 @@ def _work(order: int) -> None:
     _fence()
 
 
-# The engine's threads are the OpenMP team that torch loaded, already bound to the right cores.
+# A CPU engine's threads are the OpenMP team that torch loaded, already bound to the right cores.
 # Threads of our own would inherit the one core that the calling thread is bound to.
 _run_on_team = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
 if _run_on_team is not None:
@@ -188,11 +189,41 @@ if _run_on_team is not None:
 starting_up = nullcontext
 
 
-def write(transfers: Sequence[t.Copy], most_threads: int | None = None) -> None:
-    threads = threads_for(sum(each.num_bytes for each in transfers), most_threads)
-    # With no bus in the way, reading a page once for many rows saves nothing.
-    by_row = [each if isinstance(each, BankTransfer) else each.row_by_row() for each in transfers]
-    _launch(t.build_table(by_row), threads, streaming_is_faster())
+def write(transfers: Sequence[t.Copy]) -> None:
+    threads = threads_for(sum(each.num_bytes for each in transfers))
+    _launch(_table_of(transfers), threads, streaming_is_faster())
+
+
+class Gatherer:
+    """`write` for a GPU's worker, on threads of its own that sleep between calls.
+
+    vLLM keeps such a worker off OpenMP's team, which spins after its work and cannot be used after
+    a fork.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self._pool = threads, ThreadPoolExecutor(threads, "kvfill-gather")
+
+    def __call__(self, transfers: Sequence[t.Copy]) -> None:
+        shares = threads_for(sum(each.num_bytes for each in transfers), self._threads)
+        table = _table_of(transfers)
+        order = _order(table.entries.data_ptr(), table.jobs, shares, streaming_is_faster())
+        others = [self._pool.submit(_claim_shares, order, table) for _ in range(shares - 1)]
+        _claim_shares(order, table)
+        for other in others:
+            other.result()
+
+
+def _claim_shares(order: ctypes.Array[ctypes.c_int64], table: t.Table) -> None:
+    """The table is passed so that it outlives the call, during which ctypes releases the GIL."""
+    _work.ctypes(ctypes.addressof(order))
+
+
+def _table_of(transfers: Sequence[t.Copy]) -> t.Table:
+    """With no bus in the way, reading a page once for many rows saves nothing."""
+    return t.build_table(
+        [each if isinstance(each, BankTransfer) else each.row_by_row() for each in transfers]
+    )
 
 
 def threads_for(num_bytes: int, most_threads: int | None = None) -> int:
@@ -200,12 +231,17 @@ def threads_for(num_bytes: int, most_threads: int | None = None) -> int:
 
 
 def run_on_threads(work: Any, threads: int, *arguments: int) -> None:
-    """Call a `cfunc` on each thread, with the address of a counter that the arguments follow."""
-    order = (ctypes.c_int64 * (1 + len(arguments)))(0, *arguments)
+    """Call a `cfunc` on each of the team's threads, with the address of an `_order`."""
+    order = _order(*arguments)
     if threads > 1 and _run_on_team is not None:
         _run_on_team(work.address, ctypes.addressof(order), threads, 0)
     else:
         work.ctypes(ctypes.addressof(order))
+
+
+def _order(*arguments: int) -> ctypes.Array[ctypes.c_int64]:
+    """A counter by which threads claim their work, and then the arguments."""
+    return (ctypes.c_int64 * (1 + len(arguments)))(0, *arguments)
 
 
 @functools.cache

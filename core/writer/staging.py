@@ -1,6 +1,5 @@
 """Brings pages in pageable memory within a GPU's reach, through a bounded staging area."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -19,11 +18,6 @@ PAGE_ALIGNMENT = 64
 # One thread gathers at a tenth of the bus's speed.
 MOST_THREADS = 8
 FIRST_BUFFER = np.zeros((1, 1), np.int64)
-
-
-def gather_threads() -> int:
-    """Not torch's number, which vLLM sets to one in a GPU worker."""
-    return min(MOST_THREADS, len(os.sched_getaffinity(0)))
 
 
 def staged_row_bytes(targets: Targets) -> int:

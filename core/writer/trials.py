@@ -10,7 +10,7 @@ import torch
 
 from kvfill.core.writer import bus, torch_path
 from kvfill.core.writer.moves import Moves, TokenLayout
-from kvfill.core.writer.staging import Gather, gather_threads
+from kvfill.core.writer.staging import MOST_THREADS, Gather
 from kvfill.core.writer.table import Copy
 from kvfill.core.writer.transfer import Bank, Banks, BankTransfer, Buffers, Place, Targets, Transfer
 from kvfill.log import logger
@@ -49,11 +49,12 @@ def proven_mover(device: torch.device, layout: TokenLayout) -> Mover | None:
     return mover
 
 
-def proven_gather() -> Gather:
+def proven_gather(threads: int) -> Gather:
     """The host's kernel, on several threads."""
     if proven_kernel(bus.HOST) is torch_path.write:
         return torch_path.write
-    return functools.partial(_module(bus.HOST, "kernel").write, most_threads=gather_threads())
+    gather: Gather = _module(bus.HOST, "kernel").Gatherer(min(threads, MOST_THREADS))
+    return gather
 
 
 def copy_trial(kernel: Kernel, device: torch.device) -> torch.Tensor:

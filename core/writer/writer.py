@@ -17,13 +17,14 @@ Work = Copy | Moves
 class Writer:
     """Is told its targets and layouts up front, so that nothing is compiled inside a step."""
 
-    def __init__(self, targets: Sequence[Targets], from_host: bool) -> None:
+    def __init__(self, targets: Sequence[Targets], from_host: bool, threads: int = 1) -> None:
+        """For a GPU, `threads` gather the pages that lie in pageable memory."""
         devices = {each.device for each in targets}
         self._kernels = {device: proven_kernel(device) for device in devices}
         self._movers: dict[tuple[torch.device, TokenLayout], Mover] = {}
         slot_bytes = max([SLOT_BYTES, *map(staged_row_bytes, targets)])
         self._stagers = {
-            device: Stager(device, proven_gather(), slot_bytes)
+            device: Stager(device, proven_gather(threads), slot_bytes)
             for device in devices
             if from_host and bus.reaches(device)
         }

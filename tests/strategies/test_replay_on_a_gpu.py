@@ -12,8 +12,8 @@ import torch
 from benchmarks.measuring import CountedCalls, calls_in
 from kvfill.core.fill import filler
 from kvfill.core.fill.filler import Filler
-from kvfill.core.fill.replay import room, stitcher
-from kvfill.core.vllm.compat import unbudgeted_share
+from kvfill.core.fill.replay import spare, stitcher
+from kvfill.core.vllm import compat
 from kvfill.core.vllm.worker import describe_cache
 from kvfill.core.writer import Place, bus, gpu_kernel, torch_path, writer
 from kvfill.errors import KVFillError
@@ -271,9 +271,37 @@ def test_the_first_files_are_on_the_device_and_the_next_pinned(tmp_path, monkeyp
     assert places_in(rig) == {Place.DEVICE: 3, Place.PINNED: 3, Place.PAGEABLE: 2}
 
 
-def test_a_worker_leaves_most_of_the_machines_memory_unpinned(monkeypatch):
-    monkeypatch.setattr(room.os, "sysconf", {"SC_PHYS_PAGES": 3 << 20, "SC_PAGE_SIZE": 4096}.get)
-    assert room.pinned_room(1 << 40) == 2 << 30
+@pytest.mark.parametrize(
+    ("container", "parallel", "pinned_gib", "threads"),
+    [
+        (None, {}, 16, 16),
+        (10 << 30, {}, 2, 16),
+        (1 << 40, {"world_size": 4}, 4, 4),
+        (None, {"world_size": 2, "data_parallel_size_local": 16}, 0.5, 1),
+    ],
+)
+def test_a_worker_keeps_to_its_share_of_a_container(
+    container, parallel, pinned_gib, threads, monkeypatch
+):
+    config = make_config()
+    vars(config.parallel_config).update(parallel)
+    of_96_gib = {"SC_PHYS_PAGES": 24 << 20, "SC_PAGE_SIZE": 4096}
+    monkeypatch.setattr(spare.os, "sysconf", of_96_gib.get)
+    monkeypatch.setattr(compat, "get_cgroup_memory_limit", lambda: container)
+    monkeypatch.setattr(compat, "available_cpu_count", lambda: 16)
+    found = compat.spare_resources(config)
+    assert (found.for_pinning(1 << 40) / 2**30, found.threads) == (pinned_gib, threads)
+
+
+def test_two_strategies_on_one_worker_share_what_it_may_pin(tmp_path, monkeypatch):
+    SimulatedGpu(monkeypatch)
+    monkeypatch.setattr(compat, "get_cgroup_memory_limit", lambda: 12 << 20)
+    rig, _ = replaying(tmp_path)
+    groups = rig.worker._groups
+    cache = describe_cache(rig.config, groups)
+    second = Filler(rig.worker._config.strategy, groups, cache, rig.worker._spare)
+    assert places_in(rig)[Place.PINNED] == 6
+    assert Counter(second._sources[0][0].files.places)[Place.PINNED] == 3
 
 
 def test_nothing_is_copied_where_there_is_no_bus(tmp_path):
@@ -326,7 +354,7 @@ def room_on_80_gib(monkeypatch, cache, free, cached=0, barred=0):
     config = make_config()
     for name, value in cache.items():
         setattr(config.cache_config, name, value)
-    return room.DeviceRoom(unbudgeted_share(config))
+    return compat.spare_resources(config)
 
 
 CUDA = torch.device("cuda:0")
@@ -365,7 +393,7 @@ def test_the_stream_takes_half_of_torchs_share_of_the_least_margin():
     from vllm.v1.worker import extensible_kv_cache as cache
 
     share = cache.KV_CACHE_MARGIN_FLOOR_BYTES - cache.KV_CACHE_NON_TORCH_RESERVE_BYTES
-    assert share // 2 == room.FROM_MARGIN_BYTES
+    assert share // 2 == spare.FROM_MARGIN_BYTES
 
 
 def test_two_strategies_on_one_worker_share_the_margin(monkeypatch):

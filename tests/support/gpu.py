@@ -5,7 +5,7 @@ import importlib.util
 import numpy as np
 import torch
 
-from kvfill.core.fill.replay.room import DeviceRoom
+from kvfill.core.fill.replay.spare import SpareResources
 from kvfill.core.writer import BankTransfer, Place, bus, trials, writer
 
 
@@ -23,8 +23,8 @@ class SimulatedGpu:
         monkeypatch.setattr(bus, "reaches", lambda device: True)
         monkeypatch.setattr(bus, "host_bytes", host_bytes)
         monkeypatch.setattr(writer, "SLOT_BYTES", 64 << 10)
-        monkeypatch.setattr(DeviceRoom, "for_files", lambda room, device: for_files)
-        monkeypatch.setattr(DeviceRoom, "for_stream", lambda room, device: for_stream)
+        monkeypatch.setattr(SpareResources, "for_files", lambda spare, device: for_files)
+        monkeypatch.setattr(SpareResources, "for_stream", lambda spare, device: for_stream)
         self.use(trials.proven_kernel(bus.HOST), trials.proven_mover)
 
     def use(self, kernel, mover_for):

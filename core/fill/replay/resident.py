@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kvfill.core.fill.replay.room import DeviceRoom, pinned_room
+from kvfill.core.fill.replay.spare import SpareResources
 from kvfill.core.recording.replay.raw_pages import RawPages
 from kvfill.core.writer import Buffers, Ints, Place, bus
 from kvfill.log import logger
@@ -31,9 +31,9 @@ class Resident(NamedTuple):
 
 
 def make_resident(
-    recorded: RawPages, streams: Sequence[StreamSize], device: torch.device, room: DeviceRoom
+    recorded: RawPages, streams: Sequence[StreamSize], device: torch.device, spare: SpareResources
 ) -> Resident:
-    stream_room = room.for_stream(device)
+    stream_room = spare.for_stream(device)
     if device == bus.HOST and not bus.reaches(device):
         stream_room = sum(pages * row_bytes for pages, row_bytes in streams)
     near: list[int] = []  # each stream's bytes on the device
@@ -46,14 +46,17 @@ def make_resident(
     file_sizes = np.array([len(file) for file in recorded.files])
     # A prompt has a file for each rank that holds some of this rank's pages.
     prompt_sizes = _aligned(file_sizes).reshape(-1, num_prompts).sum(0)
-    device_room = min(room.for_files(device), recorded.budget.on_device - sum(far)) - sum(near)
+    device_room = min(spare.for_files(device), recorded.budget.on_device - sum(far)) - sum(near)
     on_device = _fitting(prompt_sizes, device_room)
-    room.take(device, sum(near) + int(prompt_sizes[:on_device].sum()))
+    spare.take(device, sum(near) + int(prompt_sizes[:on_device].sum()))
 
     wanted = np.concatenate([_aligned(np.array(far, np.int64)), prompt_sizes[on_device:]])
-    count = _fitting(wanted, pinned_room(recorded.budget.pinned)) if bus.reaches(device) else 0
+    count = (
+        _fitting(wanted, spare.for_pinning(recorded.budget.pinned)) if bus.reaches(device) else 0
+    )
     if (block := _pin(int(wanted[:count].sum()), device)) is None:
         count, block = 0, torch.empty(0, dtype=torch.uint8)
+    spare.take_pinned(len(block))
     pinned_prompts = max(0, count - len(streams))
     file_places = [Place.DEVICE] * on_device + [Place.PINNED] * pinned_prompts
     file_places += [Place.PAGEABLE] * (num_prompts - len(file_places))

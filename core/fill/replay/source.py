@@ -9,7 +9,7 @@ from kvfill.core.cache.resolver import CacheLayer, ResolvedGroup
 from kvfill.core.fill.plan import GroupPlan, PlannedPages
 from kvfill.core.fill.replay.passages import PassagePages, stream_size
 from kvfill.core.fill.replay.resident import make_resident
-from kvfill.core.fill.replay.room import DeviceRoom
+from kvfill.core.fill.replay.spare import SpareResources
 from kvfill.core.fill.replay.stitcher import Stitcher
 from kvfill.core.fill.sources import Source
 from kvfill.core.recording.replay.raw_pages import RawPages
@@ -62,14 +62,14 @@ class ReplaySource(Source):
 
 
 def replay_sources(
-    recorded: RawPages, groups: Sequence[ResolvedGroup], writer: Writer, room: DeviceRoom
+    recorded: RawPages, groups: Sequence[ResolvedGroup], writer: Writer, spare: SpareResources
 ) -> dict[int, ReplaySource]:
     sources = {}
     for device in dict.fromkeys(group.layers[0].view.device for group in groups):
         here = [group for group in groups if group.layers[0].view.device == device]
         stitched = [(each.group, alike) for each in here for alike in _alike(each, recorded)]
         sizes = [stream_size(layers, recorded) for _, layers in stitched]
-        files, streams = make_resident(recorded, sizes, device, room)
+        files, streams = make_resident(recorded, sizes, device, spare)
         stitchers = defaultdict(list)
         for (group, layers), stream in zip(stitched, streams, strict=True):
             passages = PassagePages(layers, recorded, files, stream, writer)

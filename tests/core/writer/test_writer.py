@@ -1,6 +1,6 @@
-import os
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -102,14 +102,21 @@ def test_staged_pieces_write_what_the_torch_path_does(seed, monkeypatch):
 
 def test_staging_gathers_on_several_threads_though_torch_has_one(monkeypatch):
     monkeypatch.setattr(bus, "reaches", lambda device: True)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(3))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     targets = Targets([torch.zeros(8, 1, 1, 1 << 20, dtype=torch.uint8)])
-    made, teams, run = Writer([targets], from_host=True), [], cpu_kernel._run_on_team
-    monkeypatch.setattr(cpu_kernel, "_run_on_team", lambda *a: teams.append(a[2]) or run(*a))
+    made, claim = Writer([targets], from_host=True, threads=3), cpu_kernel._claim_shares
+    together, threads = threading.Barrier(3, timeout=60), set()
+
+    def claim_together(*arguments):
+        threads.add(threading.get_ident())
+        together.wait()
+        claim(*arguments)
+
+    monkeypatch.setattr(cpu_kernel, "_claim_shares", claim_together)
+    monkeypatch.setattr(cpu_kernel, "_run_on_team", lambda *_: pytest.fail("OpenMP's team ran"))
     pages, rows = Buffers([torch.ones(8 << 20, dtype=torch.uint8)]), np.arange(8)
     made.write([Transfer(targets, rows, pages, np.array([[0]]), rows[None] << 20)])
-    assert teams == [3]
+    assert len(threads) == 3
     assert targets.views[0].all()
 
 

@@ -1,4 +1,7 @@
-"""How much memory replay may keep. vLLM drew up its budget before the connector existed."""
+"""What replay may take of a worker's device and host.
+
+vLLM drew up its budget before the connector existed.
+"""
 
 import os
 from collections import Counter
@@ -8,15 +11,24 @@ import torch
 # Where vLLM takes a whole device, it keeps a margin of 1 GiB or more beyond its steps' peak, and
 # bars torch from 512 MiB of that. This is half of the least that it leaves to torch.
 FROM_MARGIN_BYTES = 256 << 20
-# One worker pins at most one part in so many of the machine's memory.
+# Pinned memory cannot be reclaimed, so a worker pins at most one part in so many of its share.
 PINNED_SHARE = 4
 
 
-class DeviceRoom:
-    """One for a worker, however many strategies it starts."""
+class SpareResources:
+    """One for a worker, however many strategies it starts. By default the machine is its own."""
 
-    def __init__(self, unbudgeted_share: float = 1.0) -> None:
+    def __init__(
+        self,
+        unbudgeted_share: float = 1.0,
+        workers_on_host: int = 1,
+        host_memory_limit: int | None = None,
+        host_cpus: int | None = None,
+    ) -> None:
         self._unbudgeted_share = unbudgeted_share
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._pinnable = min(memory, host_memory_limit or memory) // workers_on_host // PINNED_SHARE
+        self.threads = max(1, (host_cpus or len(os.sched_getaffinity(0))) // workers_on_host)
         self._taken: Counter[torch.device] = Counter()
 
     def for_files(self, device: torch.device) -> int:
@@ -30,14 +42,16 @@ class DeviceRoom:
         free, _ = _free_and_total(device)
         return max(self.for_files(device), min(free // 2, FROM_MARGIN_BYTES - self._taken[device]))
 
+    def for_pinning(self, most_bytes: int) -> int:
+        """A power of 2, since torch rounds what it pins up to one."""
+        return 1 << min(most_bytes, self._pinnable).bit_length() >> 1
+
     def take(self, device: torch.device, num_bytes: int) -> None:
         self._taken[device] += num_bytes
 
-
-def pinned_room(most_bytes: int) -> int:
-    """A power of 2, since torch rounds what it pins up to one."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return 1 << min(most_bytes, memory // PINNED_SHARE).bit_length() >> 1
+    def take_pinned(self, num_bytes: int) -> None:
+        if num_bytes:
+            self._pinnable -= 1 << (num_bytes - 1).bit_length()
 
 
 def _free_and_total(device: torch.device) -> tuple[int, int]:
