@@ -10,7 +10,8 @@ class EngineKind(Kind):
     FORCED_ROUTING = "vLLM forces the routing to experts ({routing}), whatever the cache holds."
     MEANINGLESS_ROUTING = (
         "With dummy weights the routing to experts is meaningless, and so is the time spent in "
-        "them. On a GPU, VLLM_MOE_ROUTING_SIMULATION_STRATEGY=uniform_random spreads it evenly."
+        "them. On a GPU, VLLM_MOE_ROUTING_SIMULATION_STRATEGY=uniform_random spreads it evenly, "
+        "unless the experts' kernel does its own routing."
     )
     EVEN_ROUTING = (
         "With dummy weights the model's routing to experts is meaningless, so tokens were spread "

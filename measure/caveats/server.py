@@ -15,8 +15,8 @@ class ServerKind(Kind):
     )
     SLOW_FRONT_END = (
         "The server's front end is the limit at {points}: at batch {batch}, users see a step of "
-        "{seen:.3g} ms, and the engine takes {engine:.3g} ms. Raise --api-server-count, or "
-        "--stream-interval."
+        "{seen:.3g} ms, and the engine takes {engine:.3g} ms. Raise --api-server-count, and "
+        "leave a processor core free for each of those processes."
     )
     FOREIGN_TRAFFIC = "the server also had foreign traffic: other clients' requests{tokens}"
     UNEVEN_RANKS = "there is an imbalance between the ranks, which {loads}"

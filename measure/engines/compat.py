@@ -57,6 +57,19 @@ def nvml() -> ModuleType:
     return importlib.import_module("vllm.third_party.pynvml")
 
 
+def obeys_forced_routing(config: VllmConfig) -> bool:
+    """Whether a worker has experts, and vLLM's simulated router would choose them.
+
+    Mega kernels have a layer of their own, and on 0.32 a monolithic kernel does its own routing.
+    """
+    layers = config.compilation_config.static_forward_context.values()
+    of_experts = [layer for layer in layers if hasattr(layer, APPLY_EXPERTS)]
+    return bool(of_experts) and all(
+        hasattr(layer.router, "prepare_monolithic_logits") or not layer.is_monolithic
+        for layer in of_experts
+    )
+
+
 def given_graph_flag(args: EngineArgs) -> str | None:
     for name in GRAPH_SIZE_SETTINGS:
         if getattr(args.compilation_config, name, None):

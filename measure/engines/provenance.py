@@ -19,6 +19,7 @@ from vllm import envs
 import kvfill
 from kvfill.core.vllm.realism import has_dummy_weights
 from kvfill.measure.backend import EngineInfo
+from kvfill.measure.engines.compat import obeys_forced_routing
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.graphs import GraphLimit, graph_limit
 from kvfill.measure.results.models import Provenance
@@ -34,6 +35,7 @@ class WorkerInfo(NamedTuple):
     cuda_graph_mode: str  # A worker lowers it to what its attention backends support.
     graph_limit: GraphLimit | None = None
     uuid: str | None = None  # of its GPU
+    forced_routing: str | None = None
 
 
 def engine_info(
@@ -66,7 +68,6 @@ def describe_engine(
     parallel, cache_dtype = config.parallel_config, config.cache_config.cache_dtype
     dtype = str(config.model_config.dtype).removeprefix("torch.")
     backends = sorted({name for worker in workers for name in worker.attention_backends})
-    routing = envs.VLLM_MOE_ROUTING_SIMULATION_STRATEGY if info.is_moe else None
     return Provenance(
         model=flags.model,
         engine_flags=shlex.join(flags.shown),
@@ -92,7 +93,7 @@ def describe_engine(
         async_scheduling=bool(config.scheduler_config.async_scheduling),
         num_speculative_tokens=info.num_speculative_tokens,
         forced_acceptance_length=forced_acceptance_length(config.speculative_config),
-        forced_routing=routing or None,
+        forced_routing=next(filter(None, (worker.forced_routing for worker in workers)), None),
         has_experts=info.is_moe,
         dummy_weights=has_dummy_weights(config),
     )
@@ -106,6 +107,7 @@ def describe_device(device: torch.device, config: VllmConfig) -> WorkerInfo:
     """`config` is the worker's own."""
     compilation = config.compilation_config
     accelerator, is_gpu = None if device.type == "cpu" else device.type, device.type == "cuda"
+    routing = envs.VLLM_MOE_ROUTING_SIMULATION_STRATEGY
     return WorkerInfo(
         accelerator=torch.cuda.get_device_name(device) if is_gpu else accelerator,
         attention_backends={
@@ -116,6 +118,7 @@ def describe_device(device: torch.device, config: VllmConfig) -> WorkerInfo:
         cuda_graph_mode=str(compilation.cudagraph_mode),
         graph_limit=graph_limit(config),
         uuid=str(torch.cuda.get_device_properties(device).uuid) if is_gpu else None,
+        forced_routing=routing if routing and obeys_forced_routing(config) else None,
     )
 
 

@@ -35,8 +35,11 @@ class OwnEngine:
         if not is_chosen and (choice := strategy_in(self.flags, on_progress)) is not None:
             self._wanted = parse_choice(choice)
         if self.flags.force_even_routing():
-            notice = "With dummy weights, tokens are routed to the experts evenly"
-            on_progress(Progress(f"{notice}: {ROUTING_VARIABLE}={EVEN_ROUTING}"))
+            notice = (
+                "With dummy weights, vLLM is asked to route tokens to the experts evenly, by "
+                f"{ROUTING_VARIABLE}={EVEN_ROUTING}. An empty value turns that off."
+            )
+            on_progress(Progress(notice))
         self._is_served = for_traffic or self.flags.args.data_parallel_size > 1
 
     def tokenize(self, entries: Sequence[Entry]) -> Iterator[list[int]]:

@@ -105,12 +105,16 @@ def to_dynamo(sweeps: Sweeps, out: Path) -> Export:
     content = {
         "x_kv_usage": usage,
         "y_context_length": contexts,
-        # The planner takes this for one forward pass, and divides by the acceptance length itself.
-        "z_itl": [mean_ms(point) * (point.acceptance_length or 1) for point in points],
+        "z_itl": list(map(_forward_pass_ms, points)),
         "z_thpt_per_gpu": [tokens_per_s(point) / first.devices for point in points],
         "max_kv_tokens": capacity,
     }
     return Export({out if out.suffix.lower() == ".json" else out / DYNAMO_FILE: content}, warnings)
+
+
+def _forward_pass_ms(point: Point) -> float:
+    """The planner divides by the acceptance length itself, and has a front end of its own."""
+    return point.engine_step_ms or mean_ms(point) * (point.acceptance_length or 1)
 
 
 def _inherited(sweeps: Sweeps) -> Iterator[str]:

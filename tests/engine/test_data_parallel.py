@@ -95,6 +95,35 @@ def test_expert_parallel_runs_and_sigterm_keeps_its_points_and_warnings(tiny, tm
     assert (result.provenance.expert_parallel, result.points[0].prefilled_tokens) == (True, 0)
 
 
+def answer_for_nvml():
+    from tests.support import known_clock
+
+    known_clock.answer_for_nvml(lambda: 697_000)
+
+
+@pytest.mark.latest_only
+@pytest.mark.slow
+def test_a_server_of_ours_tells_its_graphs_its_power_and_its_own_step(tiny, tmp_path):
+    """With vLLM's default of a front end for each rank, whose metrics must then add up."""
+    from tests.support.known_clock import flags_with
+
+    graphs = {"mode": "FULL_DECODE_ONLY", "max_decode_cudagraph_capture_requests": 2}
+    done = kvfill(
+        *("bench", tiny("llama"), "-dp", "2", *flags_with(step_ms=30, is_gpu=True, graphs=graphs)),
+        *("--context", "40", "--batch", "4,6", "--repeats", "1", "--json", tmp_path / "r.json"),
+        before=answer_for_nvml,
+    )
+    assert done.code == 0, done.err
+    result = load(tmp_path / "r.json")
+    found = [(point.cuda_graph, point.power_w, point.clock_mhz) for point in result.points]
+    assert found == [(True, 697, 1830), (False, 697, 1830)]
+    assert [point.engine_step_ms for point in result.points] == pytest.approx([30] * 2, rel=0.25)
+    (message,) = [each.message for each in result.caveats if each.kind == "past_cuda_graphs"]
+    assert message.startswith("At context 40, batch 6, ")
+    assert "2 requests for each rank or stage, so 4 in all" in message
+    assert message.endswith("raise -cc.max_decode_cudagraph_capture_requests.")
+
+
 def fail_on_one_ranks_devices():
     """As a model does whose experts fit only when they are spread."""
     from kvfill.errors import EngineError

@@ -3,7 +3,9 @@
 import pytest
 
 from kvfill import measure
+from kvfill.measure.progress import ignore
 from kvfill.measure.sweep import settling
+from tests.support import slow_front_end
 from tests.support.engines import NGRAM
 from tests.support.sampling import OF_THE_MODEL, noted_sampling, with_own_sampling
 from tests.support.servers import serving
@@ -26,9 +28,9 @@ def on_the_clock(model, folder, *flags, **environment):
     return serving(model, {"strategy": "random"}, folder, *device, *flags, **environment)
 
 
-def bench(server, **settings):
+def bench(server, on_progress=ignore, **settings):
     defaults = {"contexts": [CONTEXT], "batches": [4], "output_len": 8, "repeats": 1}
-    return measure.bench(measure.BenchConfig(url=server.url, **defaults | settings))
+    return measure.bench(measure.BenchConfig(url=server.url, **defaults | settings), on_progress)
 
 
 class TestPython:
@@ -36,8 +38,29 @@ class TestPython:
     @classmethod
     def server(cls, tiny, tmp_path_factory):
         folder = tmp_path_factory.mktemp("server")
-        with on_the_clock(with_own_sampling(tiny("llama"), folder / "model"), folder) as server:
+        model = with_own_sampling(tiny("llama"), folder / "model")
+        flags = "--middleware", f"{slow_front_end.__name__}.Middleware"
+        (folder / "delay").write_text("0")
+        environment = {slow_front_end.FILE_VARIABLE: str(folder / "delay")}
+        # A front end falls behind only with a larger batch than this, which is 128 by default.
+        environment["VLLM_V1_OUTPUT_PROC_CHUNK_SIZE"] = "1"
+        with on_the_clock(model, folder, *flags, **environment) as server:
             yield server
+
+    def test_a_front_end_that_lags_is_named_beside_the_engines_own_step(self, server):
+        def slow_down(progress):
+            if progress.message.endswith("run 1"):
+                server.log.with_name("delay").write_text("0.02")
+
+        try:
+            result = bench(server, slow_down, output_len=32)
+        finally:
+            server.log.with_name("delay").write_text("0")
+        (point,) = result.points
+        assert point.tpot_ms_mean > 2 * STEP_MS
+        assert point.engine_step_ms == pytest.approx(STEP_MS, rel=0.25)
+        (message,) = [each.message for each in result.caveats if each.kind == "slow_front_end"]
+        assert "Raise --api-server-count" in message
 
     def test_a_front_end_that_keeps_up_is_not_named(self, server):
         result = bench(server, output_len=80)

@@ -84,7 +84,7 @@ def test_dummy_experts_are_routed_to_evenly(bench, tiny, tmp_path):
     )
     assert result.provenance.forced_routing == "uniform_random"
     assert len(set(routes.read_text().split())) == 16
-    assert "routed to the experts evenly" in said
+    assert "route tokens to the experts evenly" in said
     assert "even_routing" in [caveat.kind for caveat in result.caveats]
 
 

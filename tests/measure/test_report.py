@@ -159,6 +159,29 @@ def test_dynamos_planner_gets_each_point_back(report, tmp_path):
     assert "lacks one" in report({"old": load(RELEASED / "bench.json")}, *flags, code=1)
 
 
+def test_dynamo_gets_the_engines_step_and_not_a_tokens_time(report, tmp_path):
+    def exported(result):
+        report({"a": result}, "--export", "dynamo", "--out", tmp_path / "d.json")
+        profile = json.loads((tmp_path / "d.json").read_text())
+        return *profile["z_itl"], *profile["z_thpt_per_gpu"]
+
+    described = {"devices": 1, "kv_cache_tokens": 10_000}
+    result = sweep(ScriptedBackend(lambda batch: 6, drafts=3, accepts=2), provenance=described)
+    assert (result.points[0].tpot_ms, *exported(result)) == pytest.approx((2, 6, 500))
+    result.points[0] = result.points[0].model_copy(update={"engine_step_ms": 4})
+    assert exported(result)[0] == 4  # behind a front end that lags
+
+
+@pytest.mark.parametrize(
+    ("batches", "ranks", "words"),
+    [([1, 2, 4], 1, []), ([1, 4], 1, ["5 or more points"]), ([1, 2, 4], 2, ["with data parallel"])],
+)
+def test_a_profile_that_dynamo_would_not_use_is_warned_of(batches, ranks, words, report, tmp_path):
+    result = deployment(2, 5, data_parallel_size=ranks, batches=batches, max_tpot_ms=None)
+    said = report({"a": result}, "--export", "dynamo", "--out", tmp_path)
+    assert [each for each in ("5 or more points", "with data parallel") if each in said] == words
+
+
 def test_a_comparison_of_experts_draws_them_against_real_prefill():
     result = load(RELEASED / "compare.json")
     for number, (name, run) in enumerate(result.runs.items()):

@@ -7,6 +7,7 @@ In another process, `--additional-config '{"device": {"step_ms": 20}}'` sets wha
 """
 
 import json
+import os
 import time
 from types import SimpleNamespace
 
@@ -72,6 +73,7 @@ class Device:
     accepted_per_step = 2
     is_gpu = False  # one with events and NVML
     graphs = None  # what `give_graphs` takes
+    core = None  # of the processor, for the engine alone
     sampling_log = None  # a file that gets each request's length and sampling, as JSON lines
     busy_until = 0.0  # when the work that its stream has been given will be done
 
@@ -234,6 +236,8 @@ class Executor(UniProcExecutor):
             Device.clock = SleepingClock()
             for name, value in settings.items():
                 setattr(Device, name, value)
+        if Device.core is not None:
+            os.sched_setaffinity(0, {Device.core})
         # As on a GPU. The CPU platform turns it off, and the scheduler is built after this.
         self.vllm_config.scheduler_config.async_scheduling = Device.is_async
         if Device.is_gpu:

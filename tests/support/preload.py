@@ -1,17 +1,22 @@
 """The slow imports, made once for every engine, and what keeps the engines from repeating them."""
 
 import gc
-import importlib
+import importlib.util
 import multiprocessing
 import shutil
 
+from numba.extending import is_jitted
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.v1.engine import coordinator, utils
 from vllm.v1.executor import multiproc_executor
 
+from tests.support.installed import LATEST
+
 MODULES = [
+    "kvfill.cli.main",
     "kvfill.core.vllm.connector",
+    "kvfill.measure.engines.server.launch",
     "tests.support.driver",
     "vllm.entrypoints.llm",
     "vllm.entrypoints.cli.serve",
@@ -24,6 +29,7 @@ if not HAS_GPU:
         "vllm.v1.worker.cpu_worker",
         "vllm.model_executor.layers.quantization.online.base",
         "vllm.model_executor.models.llama",
+        *["vllm.model_executor.models.transformers"] * LATEST,  # which runs its Llama
     ]
     # vLLM would import itself anew to look at each architecture, and again in each process.
     registry._run_in_subprocess = lambda function: function()
@@ -36,6 +42,11 @@ for module in MODULES:
 if not HAS_GPU:
     current_platform.register_triton_kernel_overrides()
     current_platform.register_triton_kernel_overrides = lambda: None
+
+# Each engine would compile the n-gram drafter for longer than it then drafts.
+if importlib.util.find_spec(NGRAM_DRAFTER := "vllm.v1.spec_decode.ngram_proposer"):
+    drafter = vars(importlib.import_module(NGRAM_DRAFTER))
+    drafter |= {name: each.py_func for name, each in drafter.items() if is_jitted(each)}
 
 # An engine collects garbage seven times, and would walk all of these modules each time.
 gc.freeze()

@@ -91,8 +91,10 @@ class ForkedChild(multiprocessing.get_context("fork").Process):
 
 def _main(arguments, before):
     from kvfill.cli.main import main
+    from kvfill.measure.engines.server import launch
 
     isolation._start_child = ForkedChild
+    launch.VLLM_COMMAND = "tests.support.forking_vllm"
     # A shell that starts the tests in the background hands down an ignored Ctrl-C.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:

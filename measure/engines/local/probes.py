@@ -6,6 +6,7 @@ Probes cost time, so they are on only in runs that are not timed.
 from __future__ import annotations
 
 import statistics
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -57,7 +58,7 @@ def run_probed(engine: InProcessEngine, prompts: Sequence[list[int]], output_len
 
 class Probe:
     def __init__(self, model: torch.nn.Module, is_moe: bool, device: torch.device) -> None:
-        self.counting_experts = False
+        self.counting_experts = self._router_failed = False
         self._non_finite: list[torch.Tensor] = []
         self._routing: list[Routing] = []
         self._restore = ExitStack()
@@ -99,12 +100,18 @@ class Probe:
             self._non_finite.append((~logits.amax(-1).isfinite()).sum())
 
     def _see_routing(self, layer: Any, result: Any, kwargs: dict[str, Any]) -> None:
-        if self.counting_experts:
-            routed = {
-                key: kwargs.get(key) for key in ("hidden_states", "router_logits", "input_ids")
-            }
+        if not self.counting_experts or self._router_failed:
+            return
+        routed = {key: kwargs.get(key) for key in ("hidden_states", "router_logits", "input_ids")}
+        try:
             _, experts = layer.router.select_experts(**routed)
-            _, loads = experts.unique(return_counts=True)
+            # The rows that pad a batch get -1.
+            _, loads = experts[experts >= 0].unique(return_counts=True)
+        except Exception:  # vLLM never calls the router of a kernel that does its own routing.
+            traceback.print_exc()  # into the engine's log
+            self._router_failed, self._routing = True, []
+            return
+        if len(loads):
             self._routing.append(Routing(len(loads), int(loads.max())))
 
 

@@ -36,6 +36,7 @@ from kvfill.measure.progress import Announcer, OnProgress, Progress
 from kvfill.text import counted
 
 HOST = "127.0.0.1"
+VLLM_COMMAND = "vllm.entrypoints.cli.main"
 # A socket's path has 107 bytes at most, of which our folder and vLLM's name for it take 53.
 LONGEST_BASE = 54
 # One front-end process streams about 10,000 tokens/s, which this many requests can reach on a GPU.
@@ -178,7 +179,7 @@ def _command(flags: EngineFlags, config: VllmConfig, strategy: object, port: int
     }
     args, caches = flags.args, config.cache_config.enable_prefix_caching
     return [
-        *(sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", flags.model),
+        *(sys.executable, "-P", "-m", VLLM_COMMAND, "serve", flags.model),
         *flags.server_words,
         *("--host", HOST, "--port", str(port), "--kv-transfer-config", json.dumps(transfer)),
         *("--max-model-len", str(args.max_model_len), "--stream-interval", "1"),

@@ -1,0 +1,68 @@
+"""What is said of an MoE's routing, where a GPU's kernels do it out of vLLM's sight."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import (
+    RoutingSimulatorRouter,
+)
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+from kvfill.measure.engines.compat import APPLY_EXPERTS
+from kvfill.measure.engines.flags import ROUTING_VARIABLE
+from kvfill.measure.engines.local.probes import Probe, Routing
+from kvfill.measure.engines.provenance import describe_device
+from tests.support.installed import LATEST
+
+
+def experts_layer(router, is_monolithic=False):
+    """vLLM's own class, with no weights."""
+    layer = MoERunner.__new__(MoERunner)
+    torch.nn.Module.__init__(layer)
+    layer.router = router
+    layer.routed_experts = SimpleNamespace(
+        quant_method=SimpleNamespace(is_monolithic=is_monolithic)
+    )
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_forced"), [("modular", True), ("monolithic", LATEST), ("mega", False)]
+)
+def test_routing_is_called_forced_only_where_the_kernel_obeys(kernel, is_forced, monkeypatch):
+    monkeypatch.setenv(ROUTING_VARIABLE, "uniform_random")
+    router = RoutingSimulatorRouter.__new__(RoutingSimulatorRouter)
+    layer = torch.nn.Module() if kernel == "mega" else experts_layer(router, kernel == "monolithic")
+    compilation = SimpleNamespace(static_forward_context={"experts": layer}, cudagraph_mode=None)
+    config = SimpleNamespace(compilation_config=compilation, speculative_config=None)
+    forced = describe_device(torch.device("cpu"), config).forced_routing
+    assert forced == ("uniform_random" if is_forced else None)
+
+
+def routing_seen(*answers):
+    """Each answer is the experts that the router chooses in one step, or what it raises."""
+    remaining = iter(answers)
+
+    def select_experts(hidden_states, router_logits, input_ids):
+        if isinstance(answer := next(remaining), Exception):
+            raise answer
+        return None, torch.tensor(answer)
+
+    layer = experts_layer(SimpleNamespace(select_experts=select_experts))
+    layer.compute_logits = None
+    setattr(layer, APPLY_EXPERTS, lambda **inputs: "output")
+    probe = Probe(layer, True, torch.device("cuda"))
+    probe.counting_experts = True
+    outputs = {getattr(layer, APPLY_EXPERTS)(router_logits=None) for _ in answers}
+    routing = probe.remove().routing
+    assert outputs == {"output"}
+    return routing
+
+
+def test_padding_is_no_expert():
+    assert routing_seen([[3, 5], [3, 7], [-1, -1], [-1, -1]]) == [Routing(3, 2)]
+
+
+def test_a_router_that_cannot_be_asked_leaves_the_experts_uncounted_and_the_engine_alive():
+    assert routing_seen([[3, 5]], NotImplementedError(), [[3, 5]]) == []
