@@ -151,5 +151,8 @@ class TrafficBackend(Backend, Protocol):
     @property
     def num_front_ends(self) -> int: ...
 
+    @property
+    def caches_prefixes(self) -> bool: ...
+
     def play(self, schedule: Iterable[Scheduled], lead: float, until: float) -> Played:
         """No request waits for the server. Timing starts at `lead`, and at `until` it hangs up."""

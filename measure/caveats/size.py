@@ -12,6 +12,10 @@ class SizeKind(Kind):
         "The trace's requests arrive within {span:.3g} s, and one decodes for {life:.3g} s at the "
         "target. If such traffic went on, it would need more replicas: --rate keeps it up."
     )
+    COARSE_TIMES = (
+        "The trace's requests come in groups with equal times, {seconds:.2g} s apart, and are sent "
+        "so. If its log only rounded the times, the real traffic is smoother and easier to hold."
+    )
     HIGHER_PEAK = (
         "At {at:.0f} s, outside the window, the trace has a short peak of {times:.2g} times the "
         "window's highest load. A shorter --window would size for that."

@@ -19,6 +19,7 @@ from pydantic import (
 
 from kvfill.measure.prompts.fields import named
 from kvfill.measure.prompts.options import PromptOptions
+from kvfill.text import problem_text
 
 # What a chat request holds, beside its messages, that a template can see.
 CHAT_FIELDS = (
@@ -35,9 +36,11 @@ Value = TypeVar("Value")
 
 def _plain_digits(value: object) -> object:
     """pydantic would read "1.000", which is a thousand in much of the world, as one."""
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d+)?[eE]\+?\d+\s*", value):
+        return float(value)  # as R writes 100000
     has_separator = isinstance(value, str) and re.search(r"\d[.,' \xa0]\d{3}", value)
     if has_separator or isinstance(value, bool):
-        raise ValueError(f"write {value!r} as a whole number, with no thousands separator")
+        raise ValueError("write it as a whole number, with no thousands separator")
     return value
 
 
@@ -127,7 +130,7 @@ def _valid(kind: TypeAdapter[Value], value: object, name: str) -> Value:
     try:
         return kind.validate_python(value)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
+        first = error.errors()[0]
         # The parts with a bracket name a member of a union.
         path = ".".join(str(part) for part in (name, *first["loc"]) if "[" not in str(part))
-        raise ValueError(f"{path}: {first['msg'].removeprefix('Value error, ')}") from None
+        raise ValueError(problem_text({**first, "loc": [path]})) from None

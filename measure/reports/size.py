@@ -57,7 +57,7 @@ def answers(result: SizeResult) -> list[str]:
     if not (held and result.replicas):
         if result.complete and missed:
             lines.append(
-                f"No number of replicas holds this traffic: with one for each session, "
+                "No number of replicas holds this traffic: even with one user on each, "
                 f"{_why(missed, result)}."
             )
         return lines

@@ -17,13 +17,15 @@ class Curve(NamedTuple):
     caption: str
     label: str
     value: Callable[[Moment], float | None]
+    floor: float = 0  # It is drawn only if it rises above this.
 
 
 TPOT = Curve("The mean time for a token in each trial", "ms", lambda moment: moment.tpot_ms)
 CURVES = (
     TPOT,
     Curve("Requests that decode", "requests", lambda moment: moment.decoding),
-    Curve("Requests that wait for their first token", "requests", lambda moment: moment.waiting),
+    # One that has just been sent is no queue.
+    Curve("Requests that wait for their first token", "requests", lambda m: m.waiting, floor=1),
     Curve(
         "The KV cache in use",
         "percent",
@@ -49,7 +51,8 @@ def traffic_plot(traffic: TrafficSummary) -> dict[str, Axes]:
 def trial_plots(result: SizeResult) -> dict[str, Axes]:
     plots = {}
     for curve in CURVES:
-        if not any(curve.value(moment) for trial in result.trials for moment in trial.moments):
+        moments = (moment for trial in result.trials for moment in trial.moments)
+        if all((curve.value(moment) or 0) <= curve.floor for moment in moments):
             continue
         axes = plots[curve.caption] = new_axes("seconds into the window", curve.label)
         for number, trial in enumerate(result.trials, 1):

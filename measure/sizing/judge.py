@@ -36,7 +36,8 @@ class Judged:
         since = np.where(np.arange(count) < plan.num_warm, plan.lead, played.sent_at)
         self._waits = np.minimum(self._firsts, self._stop) - since
         allowed = min(WAIT_SECONDS, WAIT_SHARE * plan.seconds)
-        allowed = max(allowed, WAIT_TOKENS * target.ms / 1000)
+        if len(self._gaps.ms):
+            allowed = max(allowed, WAIT_TOKENS * self._gaps.ms.mean() / 1000)
         admission = 2 * replica.seconds_to_admit(plan.contexts.astype(np.float64))
         self._is_queued = self._has_waited & (self._waits > allowed + admission)
 
@@ -48,7 +49,7 @@ class Judged:
         requests = np.concatenate([ones, np.zeros(len(line.time)), -ones])[order]
         tokens = np.concatenate([plan.contexts, line.num_tokens, -totals])[order]
         self._requests, self._tokens = (np.append(0, np.cumsum(x)) for x in (requests, tokens))
-        self.peak_requests, self.peak_tokens = int(self._requests.max()), self._tokens.max()
+        self.peak_requests = int(self._requests.max())
         edges = np.linspace(plan.lead, min(self._stop, max(played.seconds, plan.lead)), MOMENTS + 1)
         self._edges, self._moment = edges, np.searchsorted(edges[1:-1], self._gaps.time)
 
@@ -67,7 +68,8 @@ class Judged:
             ms, tokens = (np.bincount(gaps.request, x, count) for x in (gaps.ms, gaps.num_tokens))
             tpots = ms / tokens
         waits = np.where(self._has_waited, self._waits * 1000, np.nan)
-        lags = (played.sent_at - played.due_at)[played.sent_at < self._stop] * 1000
+        was_sent = played.sent_at < self._stop
+        lags = (played.sent_at[was_sent] - played.due_at[was_sent]) * 1000
         readings = [each for each in played.readings if each.time >= plan.lead]
         usages = self._cache_usages()
         return Trial(

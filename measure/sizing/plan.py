@@ -17,6 +17,7 @@ from kvfill.measure.workload.trace_table import Floats, Ints, Trace
 
 # At its own pace, a replica may be busiest earlier. The window moves for this much more load.
 BUSIER = 1.1
+SLOTS_PERCENTILE = 85
 # A warm start gets twice the time that admission is expected to take, and this much more.
 LEAD_SECONDS, LEAD_STEPS = 0.25, 4
 # Stitched texts begin alike, so this many of a prompt's own first tokens are random.
@@ -42,14 +43,35 @@ class Forecast:
         """The seconds for a token that the target is held against."""
         if not len(self.paces):
             return 0.0
-        tokens, order = self.requests * self.seconds / self.paces, np.argsort(self.paces)
-        mean, shares = np.average(self.paces, weights=tokens), np.cumsum(tokens[order])
-        tail = self.paces[order][np.searchsorted(shares, shares[-1] * (percentile or 0) / 100)]
-        return float(max(mean, tail))
+        tokens = self.requests * self.seconds / self.paces
+        tail = _percentile(self.paces, tokens, percentile or 0)
+        return max(float(np.average(self.paces, weights=tokens)), tail)
+
+    def needed_slots(self) -> float:
+        """Beyond so many, requests are in flight only briefly, and may as well wait."""
+        if not len(self.requests):
+            return 0.0
+        return _percentile(self.requests, self.requests * self.seconds, SLOTS_PERCENTILE)
+
+    def distinct_share(self) -> float:
+        """Of the tokens in flight when they are most, those that a prefix cache holds apart."""
+        course, stop = self.course, self.start + self.share.seconds
+        rows = np.flatnonzero((course.times[1:] > self.start) & (course.times[:-1] < stop))
+        if not (len(rows) and (tokens := course.tokens[rows].max())):
+            return 1.0
+        row = rows[course.tokens[rows].argmax()]
+        in_flight = self.in_flight_at(course.times[row : row + 2].mean())
+        return float(1 - sharing_of(self.share.trace.take(in_flight)).tokens.sum() / tokens)
 
     def in_flight_at(self, time: float) -> Ints:
         requests = self.share.trace.requests
         return np.flatnonzero((requests["time"] < time) & (self.course.ends > time))
+
+
+def _percentile(values: Floats, weights: Floats, percentile: float) -> float:
+    order = np.argsort(values)
+    shares = np.cumsum(weights[order])
+    return float(values[order][np.searchsorted(shares, shares[-1] * percentile / 100)])
 
 
 class Plan(NamedTuple):

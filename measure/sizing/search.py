@@ -94,7 +94,9 @@ def _more(outcomes: Outcomes, expects: Expects, bad: int, good: int) -> Setting 
         return Setting(good, round(STEP ** options[at], 2))
 
     expected = _first(lambda at: not expects(setting(at)), len(options))
-    if len(tried) > 1 and tried[-1][1] == tried[-2][1] and failed < math.inf:
+    if len(tried) > 1 and failed == math.inf:  # It has twice held more than was expected.
+        expected = min(max(expected, 3 * (len(tried) - 1)), len(options))
+    elif len(tried) > 1 and tried[-1][1] == tried[-2][1]:
         expected = (len(options) + 1) // 2
     return setting(max(0, expected - 1)) if options and (expected or not bad) else None
 

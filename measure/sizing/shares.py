@@ -38,8 +38,8 @@ def deal(trace: Trace, replicas: int, pace: float) -> Ints:
     return np.array(dealt, np.int64)
 
 
-def busiest_share(window: Window, replicas: int, pace: float) -> Window:
-    """Every replica must hold its share, so the one with the most load stands for them all."""
+def shares_of(window: Window, replicas: int, pace: float) -> list[Window]:
+    """The one with the most load comes first."""
 
     def weight(share: Trace) -> float:
         load, start, seconds = Load.at_pace(share, pace), window.start, window.seconds
@@ -48,4 +48,5 @@ def busiest_share(window: Window, replicas: int, pace: float) -> Window:
     dealt = deal(window.trace, replicas, pace)
     order = np.argsort(dealt, kind="stable")
     shares = np.split(order, np.flatnonzero(np.diff(dealt[order])) + 1)
-    return window._replace(trace=max(map(window.trace.take, shares), key=weight))
+    traces = sorted(map(window.trace.take, shares), key=weight, reverse=True)
+    return [window._replace(trace=trace) for trace in traces]

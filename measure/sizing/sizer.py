@@ -17,7 +17,7 @@ from kvfill.measure.sizing.judge import Judged
 from kvfill.measure.sizing.pace import Course
 from kvfill.measure.sizing.plan import Forecast, Plan, plan_of, schedule_of
 from kvfill.measure.sizing.search import Setting
-from kvfill.measure.sizing.shares import busiest_share
+from kvfill.measure.sizing.shares import shares_of
 from kvfill.measure.sizing.traffic import Traffic, Window
 from kvfill.measure.stats.target import Target
 from kvfill.measure.workload.requests import Workload
@@ -29,6 +29,8 @@ MISJUDGED, MAX_VOID_TRIALS = 0.1, 2
 FULL_CACHE = 0.85
 # What a replica failed at is taken to be just over its limit.
 JUST_UNDER = 0.99
+# Unless a share comes this near to a known limit, the one with the most load is the hardest.
+NEAR_A_LIMIT = 0.9
 
 
 class Sizer:
@@ -47,15 +49,12 @@ class Sizer:
         self._caveats: list[list[Caveat]] = []  # of each trial
         # How far the time that is held to the target lay above its forecast, as a tail does.
         self._tail = 1.0
-        self._share_of = functools.lru_cache(maxsize=64)(self._cut)
+        self._shares_of = functools.lru_cache(maxsize=64)(self._cut)
         self._announce("Finding the server's pace")
         self._replica = calibrate(backend, workload, traffic)
 
     def run(self) -> SizeResult:
-        most = len(np.unique(self._traffic.window.trace.requests["session"]))
-        while setting := search.next_setting(
-            outcomes_of(self._trials), self._expects, most, len(self._trials)
-        ):
+        while setting := self._next_setting():
             more = f", {setting.multiple:g} times the traffic" if setting.multiple > 1 else ""
             name = f"Trial {len(self._trials) + 1}: {counted(setting.replicas, 'replica')}{more}"
             self._announce(name)
@@ -71,7 +70,7 @@ class Sizer:
         played = self._play(plan, forecast)
         judged = Judged(plan, played, self._replica, self._target)
         trial = judged.trial(*setting)
-        self._learn(judged, trial, setting)
+        self._learn(judged, trial, forecast.share)
         drift = self._drift(forecast, plan)
         # Too few requests at the start could make it pass, and too many could make it fail.
         is_doubtful = drift > MISJUDGED if trial.passed else drift < -MISJUDGED
@@ -82,20 +81,43 @@ class Sizer:
         self._caveats.append(list(found))
         return trial
 
-    def _cut(self, setting: Setting) -> Window:
+    def _next_setting(self) -> Setting | None:
+        most = len(np.unique(self._traffic.window.trace.requests["session"]))
+        choose = functools.partial(
+            search.next_setting, outcomes_of(self._trials), self._expects, most
+        )
+        setting = choose(spent=len(self._trials))
+        if setting and setting.multiple > 1:
+            # More traffic than the client can hold is no reason to lose the answer.
+            plan = plan_of(self._forecast(setting), self._replica)
+            if plan.contexts.sum() > MAX_PROMPT_TOKENS:
+                return choose(spent=search.ENOUGH_TRIALS)
+        return setting
+
+    def _cut(self, setting: Setting) -> list[Window]:
         window = self._traffic.multiplied(setting.multiple)
-        return busiest_share(window, setting.replicas, self._traffic.pace)
+        return shares_of(window, setting.replicas, self._traffic.pace)
 
     def _forecast(self, setting: Setting) -> Forecast:
-        return Forecast(self._share_of(setting), self._replica, self._traffic.pace)
+        """Every replica must hold its share, so the hardest stands for them all."""
+        replica, pace = self._replica, self._traffic.pace
+        forecasts = (Forecast(share, replica, pace) for share in self._shares_of(setting))
+        return max(forecasts, key=lambda forecast: max(self._strain(forecast), NEAR_A_LIMIT))
+
+    def _strain(self, forecast: Forecast) -> float:
+        """How near it comes to the nearest of the replica's limits, which is 1."""
+        replica, tokens = self._replica, forecast.tokens.max(initial=0)
+        return max(
+            forecast.held(self._target.percentile) * self._tail / self._traffic.pace,
+            forecast.needed_slots() / min(replica.most_requests, SEARCHED_BATCH),
+            float(tokens * self._cached_share(forecast) / replica.most_tokens),
+        )
 
     def _expects(self, setting: Setting) -> bool:
-        forecast, replica = self._forecast(setting), self._replica
-        return bool(
-            forecast.held(self._target.percentile) * self._tail <= self._traffic.pace
-            and forecast.requests.max(initial=0) <= min(replica.most_requests, SEARCHED_BATCH)
-            and forecast.tokens.max(initial=0) <= replica.most_tokens
-        )
+        return self._strain(self._forecast(setting)) <= 1
+
+    def _cached_share(self, forecast: Forecast) -> float:
+        return forecast.distinct_share() if self._backend.caches_prefixes else 1.0
 
     def _play(self, plan: Plan, forecast: Forecast) -> Played:
         if (tokens := plan.contexts.sum()) > MAX_PROMPT_TOKENS:
@@ -107,19 +129,22 @@ class Sizer:
         schedule = schedule_of(plan, forecast, self._workload, front_ends, seed)
         return self._backend.play(schedule, plan.lead, plan.lead + plan.seconds)
 
-    def _learn(self, judged: Judged, trial: Trial, setting: Setting) -> None:
+    def _learn(self, judged: Judged, trial: Trial, share: Window) -> None:
+        """So that the next forecast of this very trial would have its outcome."""
         replica = self._replica
         replica.learn(judged.samples())
-        replica.most_tokens = judged.cache_tokens() or replica.most_tokens
+        forecast = Forecast(share, replica, self._traffic.pace)
+        cached, slots = self._cached_share(forecast), forecast.needed_slots()
+        tokens = forecast.tokens.max(initial=0) * cached
+        replica.most_tokens = (judged.cache_tokens() or 0) * cached or replica.most_tokens
         if trial.preemptions or ("queue" in trial.failures and _is_full(trial)):
-            replica.most_tokens = min(replica.most_tokens, judged.peak_tokens)
+            replica.most_tokens = max(1, min(replica.most_tokens, tokens * JUST_UNDER))
         elif "queue" in trial.failures:
-            forecast = self._forecast(setting).requests.max(initial=1)
-            replica.most_requests = min(judged.peak_requests, forecast * JUST_UNDER)
+            replica.most_requests = max(JUST_UNDER, min(judged.peak_requests, slots * JUST_UNDER))
         else:
-            replica.most_requests = max(replica.most_requests, judged.peak_requests)
-            replica.most_tokens = max(replica.most_tokens, judged.peak_tokens)
-            expected = self._forecast(setting).held(self._target.percentile)
+            replica.most_requests = max(replica.most_requests, judged.peak_requests, slots)
+            replica.most_tokens = max(replica.most_tokens, tokens)
+            expected = forecast.held(self._target.percentile)
             # Beyond the target a forecast stops slowing down, so it says nothing of the tail.
             if trial.held_ms and 0 < expected <= self._traffic.pace:
                 self._tail = trial.held_ms / 1000 / expected

@@ -18,7 +18,13 @@ from kvfill.measure.results.size import TrafficSummary
 from kvfill.measure.sizing.load import Load
 from kvfill.measure.workload import arrivals
 from kvfill.measure.workload.trace import Tokenizer, sample_of
-from kvfill.measure.workload.trace_table import UNKNOWN, Trace, decoding_requests, read_trace
+from kvfill.measure.workload.trace_table import (
+    UNKNOWN,
+    Floats,
+    Trace,
+    decoding_requests,
+    read_trace,
+)
 from kvfill.text import counted
 
 TOKENIZED_AT_ONCE = 4096
@@ -29,6 +35,7 @@ MAX_HISTORY = 50_000
 MAX_SPEED_UP = 20
 # A peak outside the window that is so much higher than any within it gets a warning.
 HIGHER_PEAK = 1.25
+MANY_TICKS, COARSE_SECONDS = 10, 0.5
 PLOTTED_POINTS = 240
 
 
@@ -47,7 +54,7 @@ def read_requests_of(
     first = next(iter(entries))
     entries, total = itertools.chain([first], entries), None
     if file.clock.question:
-        raise KVFillError(f"{file.path}: {file.clock.question}")
+        raise KVFillError(f"the times of {file.path.name} cannot be used: {file.clock.question}")
     if tokenize:
         if first.time is None and first.session is None:
             entries, total = sample_of(entries)
@@ -91,6 +98,15 @@ def _as_lengths(entries: Iterable[Entry], tokenize: Tokenizer) -> Iterator[Entry
             ids = [zlib.crc32(block.tobytes()) for block in whole.reshape(-1, TEXT_BLOCK_TOKENS)]
             blocks = None if entry.is_addition else Blocks(ids, TEXT_BLOCK_TOKENS, False)
             yield replace(entry, prompt_len=len(tokens), blocks=blocks)
+
+
+def _rounded_to(times: Floats) -> float | None:
+    """The step of a clock that is so coarse that most requests come together with another."""
+    ticks = np.unique(times)
+    if not MANY_TICKS <= len(ticks) < len(times) / 2:
+        return None
+    step = float(np.median(np.diff(ticks)))
+    return step if step >= COARSE_SECONDS else None
 
 
 class Traffic:
@@ -166,6 +182,8 @@ class Traffic:
         if highest > HIGHER_PEAK * within:
             self.caveats.append(SizeKind.HIGHER_PEAK(at=at, times=highest / within))
         near = self.window.trace.requests
+        if not self._config.rate and (tick := _rounded_to(near["time"])):
+            self.caveats.append(SizeKind.COARSE_TIMES(seconds=tick))
         ends = near["time"] + near["output_len"] * self.pace
         decoding = (np.minimum(ends, start + seconds) - np.maximum(near["time"], start)).clip(0)
         tokens, busy_seconds = decoding / self.pace, min(seconds, lasts)

@@ -87,18 +87,18 @@ def test_a_prompt_with_nothing_to_record_is_left_out_aloud(read):
     ("line", "message"),
     [
         ('{"prompt": "w5"', "not valid JSON"),
-        ('["w5"]', "prompt: Input should be a valid string"),
+        ('["w5"]', "'prompt' should be a valid string"),
         ('{"question": "w5"}', "no field is known .* it has 'question'. Name one with --prompt-f"),
         ('{"prompt": "w5", "prompt_token_ids": [5]}', "it has prompt and prompt_token_ids"),
         ('{"input_length": 5}', "it holds a length, and no text"),
         ('{"prompt": null}', "its prompt is empty"),
         (
             '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
-            "messages.0.content.0.type: Input should be 'text'",
+            "'messages.0.content.0.type' should be 'text'",
         ),
         ('{"prompt": "w5", "PROMPT": "w6"}', "the key 'prompt' is given twice"),
-        ('{"prompt": 5}', "prompt: Input should be a valid string"),
-        ('{"prompt_token_ids": [1, true]}', "prompt_token_ids.1: Input should be a valid integer"),
+        ('{"prompt": 5}', "'prompt' should be a valid string"),
+        ('{"prompt_token_ids": [1, true]}', "'prompt_token_ids.1' should be a valid int"),
         (
             '{"prompt_token_ids": [1, 512]}',
             "token 512 is outside the vocabulary, which is 0 to 511",

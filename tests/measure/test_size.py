@@ -1,7 +1,9 @@
 """`kvfill size --url`, over HTTP, against replicas whose capacity is worked out by hand."""
 
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from kvfill import measure
@@ -19,7 +21,7 @@ def size(tmp_path, capfd, monkeypatch, no_child):
 
     def size(pool, trace, *words):
         trace = trace if isinstance(trace, Path) else write_trace(tmp_path / "t.jsonl", trace)
-        with on_a_virtual_clock(monkeypatch, pool):
+        with on_a_virtual_clock(monkeypatch, pool) as pool.clock:
             words = "--url", pool.url, "--prompts", trace, "--json", "r.json", *words
             code = main(["size", *map(str, words)])
         result = measure.load("r.json") if (tmp_path / "r.json").exists() else None
@@ -84,3 +86,62 @@ def test_requests_that_outgrow_the_cache_are_preempted(size):
     _, shown, result = size(pool, [(n / 100, 100, 300) for n in range(8)], "--max-tpot-ms", 40)
     assert (result.replicas, outcomes(result)) == (2, {2: [], 1: ["preemption"]})
     assert "1 does not, as a full cache caused 3 preemptions" in shown
+
+
+def test_requests_go_out_on_time_however_far_behind_the_server_is(size):
+    pool, sent = ScriptedPool(step_ms=10, max_num_seqs=4), []
+    pool.on_request = lambda body: sent.append((pool.clock.now, body["max_tokens"]))
+    _, _, result = size(pool, steady(10, 1, 100, 77), "--max-tpot-ms", 40)
+    assert outcomes(result) == {2: [], 1: ["queue"]}
+    times = [time for time, max_tokens in sent if max_tokens == 77]
+    first = sum(
+        trial.requests for trial in result.trials[: result.trials.index(result.failing_trial)]
+    )
+    assert np.diff(times[first : first + 10]) == pytest.approx([0.1] * 9, abs=1e-3)
+
+
+def test_a_client_that_cannot_keep_the_schedule_says_so(size):
+    pool = ScriptedPool(step_ms=10, ms_per_request=2)
+
+    def hold_up_the_client(stream):
+        pool.clock.now += 0.4 * (stream.tokens == 40 and stream.body["max_tokens"] == 50)
+
+    pool.on_token = hold_up_the_client
+    _, shown, result = size(pool, [*steady(4, 1, 100, 50), (0.7, 100, 9)], "--max-tpot-ms", 40)
+    assert "behind_schedule" in [caveat.kind for caveat in result.caveats]
+    assert "the client could not keep the schedule" in shown
+
+
+def test_chunks_of_several_tokens_are_counted(size):
+    pool = ScriptedPool(step_ms=10, tokens_per_chunk=4, max_num_seqs=6)
+    _, _, result = size(pool, steady(10, 8, 100, 101), "--max-tpot-ms", 20, "--window", 4)
+    held = result.holding_trial
+    assert (result.replicas, held.tpot_ms_mean) == (2, pytest.approx(10, rel=0.01))
+    assert held.gap_ms.p50 == pytest.approx(40, rel=0.01)
+
+
+def test_a_server_with_no_metrics_is_sized_without_its_cache_or_a_cost(size):
+    pool, trace = (
+        partial(ScriptedPool, step_ms=10, ms_per_request=4, counts=False),
+        [(0, 9, 30)] * 4,
+    )
+    code, shown, _ = size(pool(), trace, "--max-tpot-ms", 20, "--price-per-gpu-hour", 2)
+    assert (code, "give --devices" in shown) == (1, True)
+    code, shown, result = size(pool(), trace, "--max-tpot-ms", 20)
+    assert (code, result.replicas, result.holding_trial.cache_usage_peak) == (0, 2, None)
+    assert "The server does not tell what share of the time went to filling" in shown
+
+
+def test_no_answer_is_a_failure(size):
+    code, shown, result = size(ScriptedPool(step_ms=30), [(0, 9, 30)] * 4, "--max-tpot-ms", 20)
+    assert (code, result.complete, result.replicas) == (1, True, None)
+    assert "even with one user on each, the target was missed with a mean of 30.0 ms" in shown
+
+
+def test_a_server_that_dies_within_a_trial_leaves_the_finished_ones(size):
+    pool = ScriptedPool(step_ms=10, ms_per_request=4)
+    pool.on_token = lambda it: Path("r.json").exists() and it.tokens > 5 and it.transport.abort()
+    code, shown, result = size(pool, [(0, 9, 30)] * 4, "--max-tpot-ms", 20, "--html", "r.html")
+    assert (code, result.complete, result.replicas, len(result.trials)) == (1, False, None, 1)
+    assert "the server may have died" in shown
+    assert "The search is not complete" in Path("r.html").read_text()

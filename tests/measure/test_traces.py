@@ -71,6 +71,21 @@ def test_each_tools_trace_by_itself_and_with_its_field_named(name, field, figure
     assert mix_in(DATA / name).context == pytest.approx(context, abs=1)
 
 
+def test_a_steady_batch_says_how_much_sharing_it_leaves_out(write):
+    request = {"input_length": 4096, "output_length": 9}
+    path = write([request | {"hash_ids": [*range(6), 10 + n, 50 + n]} for n in range(16)])
+    (caveat,) = mix_in(path).caveats
+    assert f"{15 * 3072 / (16 * 4096):.0%} of the prompts' tokens repeat" in caveat.message
+    assert "`kvfill size`" in caveat.message
+    assert mix_in(DATA / "burst.jsonl").caveats == []
+
+
+def test_a_length_may_have_an_exponent_if_it_is_whole(write, check):
+    assert check(write("isl,osl\n1e+05,3.740E+03\n")) == (1, 100_000, 3740, None)
+    with pytest.raises(KVFillError, match="line 2: 'osl' should be a valid integer"):
+        trace_in(write("isl,osl\n1e+05,1.25e1\n"))
+
+
 def test_text_has_arrival_times_and_no_length_without_a_tokenizer(check):
     assert check(DATA / "text-input.jsonl") == pytest.approx((3, None, 30, 10))
 
@@ -178,7 +193,11 @@ def test_a_row_with_no_time_is_named(write):
         ("isl,osl,OSL\n5,6,7\n", {}, "the column 'osl' is given twice"),
         ("n\n1.000\n", {"prompt_field": "n"}, "no thousands separator"),
         ([{"input_lens": [5, 6], "output_lens": [1]}], {}, "2 items, and output_lens has 1"),
-        ([{"requests": [{"in": 5, "out": 1}, {"in": -5, "out": 1}]}], {}, "line 1, request 2: in"),
+        (
+            [{"requests": [{"in": 5, "out": 1}, {"in": -5, "out": 1}]}],
+            {},
+            "line 1, request 2: 'in'",
+        ),
     ],
 )
 def test_mistakes_are_named(content, options, message, write):

@@ -84,11 +84,15 @@ class VirtualPool:
     devices: int = 2
     slowdown: object = lambda trial, batch: 1  # of a step. Calibration is trial 0.
     schedules: list = field(default_factory=list)
-    num_front_ends = 1
+    num_front_ends, caches_prefixes = 1, False
 
     def size(self, monkeypatch, prompts, on_progress=ignore, **settings):
         monkeypatch.setattr(job, "_deployment_of", lambda *_: self)
         return job.run_size(SizeConfig(prompts=prompts, **settings), on_progress)
+
+    def sizer(self, monkeypatch, prompts, **settings):
+        monkeypatch.setattr(job, "_deployment_of", lambda *_: self)
+        return job.sizer_of(SizeConfig(prompts=prompts, **settings), ignore)
 
     def tokenize(self, entries):
         return (list(entry.text.encode()) for entry in entries)

@@ -142,6 +142,10 @@ class Server:
     def num_front_ends(self) -> int:
         return len(self.front_ends.clients)
 
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.metrics.cache_config.get("enable_prefix_caching") == "True"
+
     def play(self, schedule: Iterable[Scheduled], lead: float, until: float) -> Played:
         workers = self.workers_per_rank * self.info.num_ranks
         player = Player(self.front_ends, self.bodies, schedule, workers)
