@@ -3,26 +3,37 @@
 import math
 from pathlib import Path
 
-from kvfill.errors import KVFillError
+from kvfill.errors import EngineError, KVFillError
 from kvfill.measure.config import BenchConfig, CompareConfig, RecordConfig, SizeConfig
 from kvfill.measure.jobs.bench import run_bench
 from kvfill.measure.jobs.compare import run_compare
 from kvfill.measure.jobs.record import run_record
 from kvfill.measure.jobs.size import run_size
 from kvfill.measure.process.isolation import run_isolated
-from kvfill.measure.progress import OnProgress, ignore
+from kvfill.measure.progress import OnProgress, Progress, ignore
 from kvfill.measure.reports.saving import ResultFiles
 from kvfill.measure.results.load import load_comparable
 from kvfill.measure.results.models import BenchResult, CompareResult, DiffResult, RecordResult
 from kvfill.measure.results.size import SizeResult
 from kvfill.measure.sizing.diff import diff_sizings
 from kvfill.measure.sweep.diff import diff as diff_sweeps
+from kvfill.measure.sweep.explaining import awaits_explaining, cut_short
 
 
 def bench(config: BenchConfig, progress: OnProgress | None = None) -> BenchResult:
     """Measure decode speed at each context and batch."""
     with ResultFiles(config) as files:
-        return run_isolated(run_bench, config, files.saving(progress or ignore))
+        on_progress = files.saving(progress or ignore)
+        try:
+            return run_isolated(run_bench, config, on_progress)
+        except EngineError as error:
+            timed = files.result
+            if not (config.explain and isinstance(timed, BenchResult) and awaits_explaining(timed)):
+                raise
+            # A profiler can take the whole process down.
+            result = cut_short(timed, str(error))
+            on_progress(Progress("Measured", len(result.points), len(result.points), result))
+            return result
 
 
 def size(config: SizeConfig, progress: OnProgress | None = None) -> SizeResult:

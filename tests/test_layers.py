@@ -36,6 +36,7 @@ ALLOWED = {
     "strategies": ("torch", "pydantic", "kvfill.plugins"),
     "measure/engines/server": (*MEASURE, "vllm", "aiohttp", "prometheus_client", "kvfill.core"),
     "measure/engines": (*MEASURE, "vllm", "torch", "kvfill.core"),
+    "measure/explain": (*MEASURE, "vllm", "torch", "kvfill.core"),
     "measure/fills": (*JOBS, "vllm", "platformdirs", "kvfill.strategies"),
     "measure/prompts": (*MEASURE, "pyarrow"),
     "measure/reports": (*RESULTS, "jinja2", "matplotlib"),
@@ -45,12 +46,18 @@ ALLOWED = {
     "measure": MEASURE,
     "cli": (*RESULTS, "pydantic", "rich", "yaml", "kvfill.cli", "kvfill.core", "kvfill.plugins"),
 }
-MAY_USE_THE_CONNECTOR = ("core/vllm", "measure/engines", "measure/engines/server", "measure/fills")
+MAY_USE_THE_CONNECTOR = (
+    "core/vllm",
+    "measure/engines",
+    "measure/engines/server",
+    "measure/fills",
+    "measure/explain",
+)
 # Each part of measure/ imports only those after it.
 MEASURE_ORDER = [
-    *("__init__", "api", "configurations", "jobs", "comparison", "sizing", "sweep", "fills"),
-    *("engines", "workload", "reports", "process", "progress", "stats", "results", "backend"),
-    *("config", "prompts", "caveats"),
+    *("__init__", "api", "configurations", "jobs", "comparison", "explain", "sizing", "sweep"),
+    *("fills", "engines", "workload", "reports", "process", "progress", "stats", "results"),
+    *("backend", "config", "prompts", "caveats"),
 ]
 FILES = sorted(
     {file.relative_to(ROOT) for folder in ALLOWED for file in (ROOT / folder).rglob("*.py")}

@@ -65,7 +65,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--explain",
         action="store_true",
-        help="after each point, find in an untimed run where its step's time goes",
+        help="once the points are timed, run each again to find where its step's time goes, "
+        "and how many bytes it moves",
     )
     parser.add_argument(
         "--csv",

@@ -95,9 +95,11 @@ class OwnEngineConnector(KVFillConnector):
 
     def wipe_cache(self) -> None:
         with torch.inference_mode():  # The cache may have been made in this mode.
-            for group in self._groups:
-                for layer in group.layers:
-                    layer.view.zero_()
+            for view in self.cache_views():
+                view.zero_()
+
+    def cache_views(self) -> list[torch.Tensor]:
+        return [layer.view for group in self._groups for layer in group.layers]
 
     def describe_cache(self) -> CacheDescription:
         return CacheDescription(identity(self._vllm_config), recorded_layers(self._groups))

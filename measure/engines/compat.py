@@ -49,6 +49,11 @@ def engine_core_of(engine: LLMEngine) -> EngineCore:
     return engine.engine_core.engine_core
 
 
+def towers_of(model: torch.nn.Module) -> tuple[str, ...]:
+    """The paths of a multimodal model's encoders."""
+    return tuple(getattr(model, "_tower_model_names", ()))
+
+
 def flags_of(parser: FlexibleArgumentParser) -> set[str]:
     return set(parser._option_string_actions)
 

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+from kvfill.measure.backend import Backend
+from kvfill.measure.caveats.explanation import ExplanationKind
 from kvfill.measure.config import SEARCHED_BATCH, BenchConfig
 from kvfill.measure.jobs.deployment import Deployment
 from kvfill.measure.progress import OnProgress
 from kvfill.measure.prompts.files import read_prompt_file
 from kvfill.measure.results.models import BenchProvenance, BenchResult
+from kvfill.measure.sweep.explaining import Explain
 from kvfill.measure.sweep.grid import Sweep
-from kvfill.measure.workload.requests import longest_context
+from kvfill.measure.workload.requests import Workload, longest_context
 from kvfill.measure.workload.trace import read_requests
 
 SETTINGS = {"output_len", "repeats", "precision", "max_tpot_ms", "percentile"}
@@ -34,7 +37,22 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
             requests.mix(longest, fill.follows_the_prompt, fill.stitches) if requests else None
         )
         workload = fill.workload(backend.info, config.output_len, traffic)
-        return Sweep(backend, workload, config, provenance, on_progress).run()
+        explain = _explainer(config, backend, workload) if config.explain else None
+        return Sweep(backend, workload, config, provenance, on_progress, explain).run()
+
+
+def _explainer(config: BenchConfig, backend: Backend, workload: Workload) -> Explain | None:
+    if config.url is not None:
+        ExplanationKind.NO_ACCESS_TO_EXPLAIN.warn(why="--url reaches only a server's front end")
+        return None
+    from kvfill.measure.engines.local.engine import InProcessEngine
+    from kvfill.measure.explain.explainer import Explainer
+
+    if isinstance(backend, InProcessEngine):
+        return Explainer(backend, workload)
+    why = "data-parallel ranks are measured through a server. Explain one rank by itself"
+    ExplanationKind.NO_ACCESS_TO_EXPLAIN.warn(why=why)
+    return None
 
 
 def _deployment_of(config: BenchConfig, on_progress: OnProgress) -> Deployment:

@@ -11,6 +11,8 @@ from kvfill.measure.reports.canvas import as_image, drawing
 from kvfill.measure.reports.columns import steps_table
 from kvfill.measure.reports.comparison import comparison_report
 from kvfill.measure.reports.comparison_plots import comparison_plots
+from kvfill.measure.reports.explanation import explanation_table, sentences
+from kvfill.measure.reports.explanation_plot import explanation_plot
 from kvfill.measure.reports.layout import Report, Table, shown
 from kvfill.measure.reports.ranking import rank, warnings_of
 from kvfill.measure.reports.series import Sweeps
@@ -48,15 +50,17 @@ def sweeps_page(sweeps: Sweeps, max_tpot_ms: float | None = None, notes: Sequenc
         sections[f"Points{of}"] = report
         if result.points:
             sections[f"Steps{of}"] = report._replace(table=steps_table(result), notes=[])
+        if (parts := explanation_table(result)).rows:
+            sections[f"Parts of a step{of}"] = report._replace(table=parts, notes=sentences(result))
     searched = answers(*sweeps.values()) if is_one and not max_tpot_ms else []
     models = dict.fromkeys(result.provenance.model for result in sweeps.values())
     subject = ", ".join(models) if len(models) < 3 else f"{len(models)} models"
     if not is_one:
         subject += f" in {len(sweeps)} configurations"
     with drawing():
-        plots = sweep_plots(sweeps, ranking.target)
+        plots, parts_plot = sweep_plots(sweeps, ranking.target), explanation_plot(sweeps)
         return _render(
-            plots.drawn,
+            plots.drawn | parts_plot.drawn,
             {name: result.provenance for name, result in sweeps.items()},
             title=f"Decode speed of {subject}",
             headlines=searched or ranking.headlines,
@@ -65,7 +69,7 @@ def sweeps_page(sweeps: Sweeps, max_tpot_ms: float | None = None, notes: Sequenc
             notes=[*([] if searched else ranking.notes), *notes],
             warnings=warnings_of(sweeps),
             sections=sections,
-            left_out=[*_not_measured(sweeps), *plots.left_out],
+            left_out=[*_not_measured(sweeps), *plots.left_out, *parts_plot.left_out],
         )
 
 

@@ -1,6 +1,7 @@
 """Puts a sweep into a table and words."""
 
 from kvfill.measure.reports.columns import main_table
+from kvfill.measure.reports.explanation import sentences
 from kvfill.measure.reports.layout import Report, figure, share
 from kvfill.measure.reports.series import Series
 from kvfill.measure.results.models import BY_THE_TARGET, BenchResult, MaxBatch, Point, Skipped
@@ -10,7 +11,7 @@ from kvfill.text import counted
 
 def sweep_report(result: BenchResult) -> Report:
     report = points_report(result)
-    return report._replace(notes=[*report.notes, *answers(result)])
+    return report._replace(notes=[*report.notes, *sentences(result), *answers(result)])
 
 
 def points_report(result: BenchResult) -> Report:

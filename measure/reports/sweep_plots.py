@@ -59,7 +59,7 @@ def _panels(sweeps: Sweeps, left_out: list[str]) -> dict[str, list[Line]]:
     most = MAX_LINES if len(sweeps) == 1 else MAX_PANELS
     if len(grouped) > most:
         left_out.append(f"From the plots, {len(grouped) - most} of the {len(grouped)} contexts.")
-    chosen = _spread(list(grouped), most)
+    chosen = spread(list(grouped), most)
     if len(sweeps) > 1:
         return {
             f", at {series}": [
@@ -89,10 +89,10 @@ def _context_panels(sweeps: Sweeps) -> Iterator[tuple[str, list[Line]]]:
                 by_batch.setdefault(batch, []).append(Line(name, look, result, line))
     if len(sweeps) > 1:
         most = max(map(len, by_batch.values()), default=0)
-        for batch in _spread(sorted(b for b in by_batch if len(by_batch[b]) == most), 2):
+        for batch in spread(sorted(b for b in by_batch if len(by_batch[b]) == most), 2):
             yield f", at batch {batch}", by_batch[batch]
     elif by_batch:
-        batches = enumerate(_spread(sorted(by_batch), MAX_PANELS))
+        batches = enumerate(spread(sorted(by_batch), MAX_PANELS))
         yield "", [by_batch[b][0]._replace(name=f"batch {b}", look=look) for look, b in batches]
 
 
@@ -188,7 +188,7 @@ def _finish(axes: Axes, legend: dict[Any, str], top: float) -> Axes:
     return axes
 
 
-def _spread(items: list[Any], most: int) -> list[Any]:
+def spread(items: list[Any], most: int) -> list[Any]:
     """Up to `most` of them, evenly from the first to the last."""
     if len(items) <= most:
         return items

@@ -29,6 +29,7 @@ from kvfill.measure.stats.target import trial_of
 from kvfill.measure.stats.timer import Timing, time_run
 from kvfill.measure.sweep import checks
 from kvfill.measure.sweep.checks import steps_for
+from kvfill.measure.sweep.explaining import Explain, with_explanations
 from kvfill.measure.sweep.point import Repeats
 from kvfill.measure.sweep.settling import Settling, settled_output_len
 from kvfill.measure.workload.lengths import Mix
@@ -55,12 +56,14 @@ class Sweep:
         config: BenchConfig,
         provenance: BenchProvenance,
         on_progress: OnProgress,
+        explain: Explain | None = None,
     ) -> None:
         self._backend = backend
         self._workload = workload
         self._config = config
         self._provenance = provenance
         self._on_progress = on_progress
+        self._explain = explain
         # Each mix to measure, and the longest context that was asked for.
         self._mixes = workload.mixes(config.contexts)
         self._batches = list(dict.fromkeys(config.batches))
@@ -88,6 +91,9 @@ class Sweep:
                 self._done += 1
                 self._announce(f"{_name(mix)}, searched", self._result(complete=False))
         result = self._result(complete=True)
+        if self._explain:
+            timed = [(p, key[0], self._repeats[key].output_len) for key, p in self._points.items()]
+            result = with_explanations(result, timed, self._explain, self._on_progress)
         self._announce("Measured", result)
         return result
 

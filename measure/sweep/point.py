@@ -31,6 +31,7 @@ class Repeats:
         self._figures: list[dict[str, Any]] = []
         self._admissions_ms: list[float] = []
         self._fidelities: set[str] = set()
+        self.output_len = 0  # of the last run, which may have been made longer to settle
         self.caveats: dict[str, Caveat] = {}  # the last of each kind
 
     def __len__(self) -> int:
@@ -42,6 +43,7 @@ class Repeats:
         # A sweep that kept every token would outgrow its use.
         self._figures.append({name: getattr(run, name) for name in FIGURES})
         self._admissions_ms.append(admission_ms)
+        self.output_len = int(run.timeline.num_tokens.sum()) // timing.batch
         self._fidelities |= run.fidelities
         self.caveats |= {caveat.kind: caveat for caveat in run.caveats}
 

@@ -61,7 +61,7 @@ def test_two_ranks_decode_a_trace_on_real_kv_with_no_prefill(tiny, tmp_path):
     done = kvfill(
         *("bench", tiny("llama"), *FLAGS, *TIMING, "--prompts", tmp_path / "t.jsonl"),
         *("--strategy", auto, "--speculative-config", NGRAM, "--json", tmp_path / "r.json"),
-        *("--batch", "4,5", "--max-tpot-ms", "1e6"),
+        *("--batch", "4,5", "--max-tpot-ms", "1e6", "--explain"),
         before=partial(watch, tmp_path),
     )
     assert done.code == 0, done.err
@@ -72,6 +72,7 @@ def test_two_ranks_decode_a_trace_on_real_kv_with_no_prefill(tiny, tmp_path):
     }
     assert [(each.batch, each.limited_by) for each in result.max_batch] == [(4, "--max-num-seqs")]
     assert not any("between the ranks" in warning for warning in result.warnings)
+    assert "no_access_to_explain" in [caveat.kind for caveat in result.caveats]
     described = result.provenance
     assert (described.devices, described.data_parallel_size, described.url) == (2, 2, None)
     assert (described.num_speculative_tokens, bool(described.attention_backend)) == (3, True)

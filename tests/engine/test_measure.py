@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvfill.measure import load
+from tests.support.by_hand import KV, LLAMA, NORM, ROW
 from tests.support.engines import flags_for, write_prompts
 from tests.support.processes import ENGINE_ENVIRONMENT, ROOT, in_process, kvfill
 from tests.support.tokens import prompt_of
@@ -64,7 +65,7 @@ def test_every_ranks_warnings_reach_the_result_with_logging_off(tiny, tmp_path):
     done = kvfill(
         *("bench", "vllm", "serve", tiny("llama"), "--port", "8000", "--host", "localhost"),
         *("--strategy", "tests.support.worried:Worried", "--json", tmp_path / "r.json"),
-        *flags_for("llama", "-tp", "2", "--output-len", "8", "--repeats", "1"),
+        *flags_for("llama", "-tp", "2", "--output-len", "8", "--repeats", "1", "--explain"),
         before=silence_logging,
     )
     assert done.code == 0, done.err
@@ -75,6 +76,11 @@ def test_every_ranks_warnings_reach_the_result_with_logging_off(tiny, tmp_path):
     assert [(done.out + done.err).count(warning) for warning in warnings] == [1, 1, 1]
     assert done.err.count("has a use for them: --port, --host\n") == 1
     assert (result.provenance.devices, result.provenance.tensor_parallel_size) == (2, 2)
+    # A rank has half of each matrix and of the KV heads, and every norm whole.
+    explanation, norms = result.points[0].explanation, 9 * NORM
+    assert explanation.weight_bytes == 4 * ((LLAMA - norms + ROW) // 2 + norms)
+    assert explanation.kv_bytes == 4 * 4 * (1024 + 4) * KV // 2
+    assert explanation.parts_ms["communication"] > 0
 
 
 @pytest.mark.both_engines

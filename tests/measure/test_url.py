@@ -70,6 +70,13 @@ def test_the_python_api_takes_a_url_and_its_devices(server):
     assert KEY not in f"{config!r} {refused.value}"
 
 
+def test_explain_says_why_it_cannot_and_keeps_the_point(bench):
+    code, shown, result = bench("--explain")
+    assert (code, [point.explanation for point in result.points]) == (0, [None])
+    assert "no_access_to_explain" in [caveat.kind for caveat in result.caveats]
+    assert shown.count("--url reaches only a server's front end") == 1
+
+
 def test_metrics_that_miss_some_requests_are_not_believed(server, bench):
     server.metrics = "".join(f'vllm:generation_tokens_total{{engine="{n}"}} 0\n' for n in (0, 1))
     _, _, result = bench()

@@ -53,7 +53,7 @@ class ScriptedBackend:
         )
 
 
-def sweep(backend, on_progress=ignore, provenance=None, **settings):
+def sweep(backend, on_progress=ignore, provenance=None, explain=None, **settings):
     config = BenchConfig(**{"contexts": [8]} | settings)
     shared = config.model_dump(
         include={"output_len", "repeats", "precision", "max_tpot_ms", "percentile"}
@@ -62,7 +62,7 @@ def sweep(backend, on_progress=ignore, provenance=None, **settings):
     described = load(RELEASED / "bench.json").provenance
     described = described.model_copy(update=shared | (provenance or {}))
     workload = Workload(backend.info, config.output_len)
-    return Sweep(backend, workload, config, described, on_progress).run()
+    return Sweep(backend, workload, config, described, on_progress, explain).run()
 
 
 class StepByStep(ScriptedBackend):

@@ -102,9 +102,8 @@ class Probe:
     def _see_routing(self, layer: Any, result: Any, kwargs: dict[str, Any]) -> None:
         if not self.counting_experts or self._router_failed:
             return
-        routed = {key: kwargs.get(key) for key in ("hidden_states", "router_logits", "input_ids")}
         try:
-            _, experts = layer.router.select_experts(**routed)
+            experts = chosen_experts(layer, kwargs)
             # The rows that pad a batch get -1.
             _, loads = experts[experts >= 0].unique(return_counts=True)
         except Exception:  # vLLM never calls the router of a kernel that does its own routing.
@@ -113,6 +112,13 @@ class Probe:
             return
         if len(loads):
             self._routing.append(Routing(len(loads), int(loads.max())))
+
+
+def chosen_experts(layer: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+    """For each token. `kwargs` are those of the layer's `APPLY_EXPERTS`."""
+    routed = {key: kwargs.get(key) for key in ("hidden_states", "router_logits", "input_ids")}
+    experts: torch.Tensor = layer.router.select_experts(**routed)[1]
+    return experts
 
 
 def attach(worker: WorkerBase, is_moe: bool) -> None:
