@@ -4,7 +4,7 @@ import random
 
 from tests.support.noise import failure_rate, spiky
 
-TRIALS = 2000
+TRIALS = 1000
 GRIDS = (1, 12, 60)
 BETWEEN_STARTS = {"sigmas": (0.005, 0.005), "start_sigma": 0.021}
 CASES = {

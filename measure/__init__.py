@@ -1,4 +1,4 @@
-"""What the measuring commands do, from Python. docs/python.md is the manual."""
+"""What the measuring commands do, from Python. docs/api.md is the manual."""
 
 from kvfill.errors import KVFillError
 from kvfill.measure.api import bench, compare, diff, record, size

@@ -1,6 +1,10 @@
-"""Writes docs/reference.md from the commands' parsers and the config's models."""
+"""Writes docs/reference.md from the commands' parsers the config's models and the caveats."""
 
 import argparse
+import importlib
+import inspect
+import pkgutil
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -9,33 +13,78 @@ from pydantic import BaseModel
 from kvfill.cli.commands.strategies import option_rows
 from kvfill.cli.main import build_parser
 from kvfill.core.config import ExtraConfig
+from kvfill.measure import caveats
 from kvfill.plugins.discovery import discover
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
+GLOSSARY = Path(__file__).with_name("glossary.md")
+# The kinds that have no words of their own.
+PASSED_ON = {
+    "connector": "A warning of the connector or of a strategy, in its own words.",
+    "earlier_release": "A warning from the file of a release that had no kinds.",
+}
 
 
 def reference() -> str:
-    opening = ["# Reference", "`python scripts/make_reference.py` writes this page from the code."]
-    return "\n\n".join([*opening, *_commands(), *_config()]) + "\n"
+    opening = [
+        "# Reference",
+        "This page has the [glossary](#glossary), every command's flags, the connector's "
+        "[config](#keys-of-kv_connector_extra_config), and the "
+        "[kinds of caveat](#kinds-of-caveat). `python scripts/make_reference.py` writes it "
+        "from the code.",
+        "## Glossary",
+        GLOSSARY.read_text(encoding="utf-8").strip(),
+    ]
+    return "\n\n".join([*opening, *_commands(), *_config(), *_caveats()]) + "\n"
 
 
 def _commands() -> Iterator[str]:
     actions = build_parser()._actions
     (commands,) = (each for each in actions if isinstance(each, argparse._SubParsersAction))
+    of_bench = _arguments(commands.choices["bench"])
     for name, parser in commands.choices.items():
         yield f"## `kvfill {name}`"
         yield " ".join(filter(None, [parser.description, parser.epilog]))
-        rows = [
-            (f"`{_usage(action)}`", (action.help or "").replace("%%", "%"))
-            for action in parser._actions
-            if action.dest != "help" and action.help != argparse.SUPPRESS
-        ]
-        yield _table(("Argument", "Meaning"), rows)
+        rows = _arguments(parser)
+        shared = [row for row in rows if row in of_bench] if name != "bench" else []
+        yield _table(("Argument", "Meaning"), (row for row in rows if row not in shared))
+        if shared:
+            flags = ", ".join(f"`{usage.strip('`').split()[0]}`" for usage, _ in shared)
+            yield f"It also takes these, as `bench` does: {flags}."
+
+
+def _arguments(parser: argparse.ArgumentParser) -> list[tuple[str, str]]:
+    return [
+        (f"`{_usage(action)}`", (action.help or "").replace("%%", "%"))
+        for action in parser._actions
+        if action.dest != "help" and action.help != argparse.SUPPRESS
+    ]
 
 
 def _usage(action: argparse.Action) -> str:
     value = action.metavar or "|".join(action.choices or [action.dest.upper()])
-    return " ".join([*action.option_strings[:1], *[str(value)] * (action.nargs != 0)])
+    values = [] if action.nargs == 0 else [str(value)]
+    return " ".join([*action.option_strings[:1], *values])
+
+
+def _caveats() -> Iterator[str]:
+    yield "## Kinds of caveat"
+    yield (
+        "A program should go by a caveat's `kind`, since the words of its `message` may change. "
+        "Words in italics stand for figures and names."
+    )
+    for found in pkgutil.iter_modules(caveats.__path__):
+        module = importlib.import_module(f"{caveats.__name__}.{found.name}")
+        (kinds,) = (k for k in caveats.Kind.__subclasses__() if k.__module__ == module.__name__)
+        yield f"### {(module.__doc__ or '').rstrip('.')}"
+        yield _table(("Kind", "Message"), ((f"`{each.kind}`", _words(each)) for each in kinds))
+
+
+def _words(kind: caveats.Kind) -> str:
+    if kind.value == "{warning}":
+        return PASSED_ON[kind.kind]
+    words = re.sub(r"\{(\w+)[^}]*\}", lambda field: f"*{field[1].replace('_', ' ')}*", kind.value)
+    return words if words.endswith(".") or not words[0].islower() else f"*Somewhere*, {words}."
 
 
 def _config() -> Iterator[str]:
@@ -44,7 +93,7 @@ def _config() -> Iterator[str]:
     for name, installed in discover().usable.items():
         if installed.package == "kvfill":
             yield f"## Strategy `{name}`"
-            yield installed.strategy.__doc__ or ""
+            yield inspect.getdoc(installed.strategy) or ""
             if installed.strategy.Options.model_fields:
                 yield _options(installed.strategy.Options)
 

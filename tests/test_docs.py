@@ -11,10 +11,12 @@ from pydantic import BaseModel
 
 import kvfill.measure
 import kvfill.plugins
-from kvfill.cli.main import build_parser, main, with_model_first
+from kvfill.cli.configuration_arguments import arguments_by_name
+from kvfill.cli.main import build_parser, main, parse
 from kvfill.measure import config
 from kvfill.measure.engines.serve_flags import parse_serve_flags
 from kvfill.measure.results import models as results
+from kvfill.measure.results import size as sizings
 from kvfill.measure.results.csv import COLUMNS
 from scripts.make_reference import reference
 
@@ -41,20 +43,27 @@ def test_each_config_is_valid(snippet, monkeypatch):
 def test_each_command_is_valid(command, monkeypatch, tmp_path):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/format-1", tmp_path / "work"))
     Path("serve.yaml").write_text("model: MODEL\nport: 8000\n")
+    Path("configs.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGES["choosing.md"], re.S)[1])
+    (Path() / "examples").symlink_to(ROOT / "examples")
+    shutil.copy(ROOT / "examples/trace.jsonl", ".")
     for name in ("before.json", "after.json"):
         shutil.copy(ROOT / "tests/data/release-0.1.0/bench.json", name)
-    arguments = with_model_first(shlex.split(command, comments=True))
-    args, unknown = build_parser().parse_known_args(arguments)
+    arguments = shlex.split(command, comments=True)
+    args, unknown = parse(build_parser(), arguments)
     if "engine_flags" not in args:
         assert main(arguments) == 0
-    elif unknown:
-        parse_serve_flags(args.model, unknown)
+        return
+    args.engine_flags = unknown
+    for each in arguments_by_name(args).values() if "vary" in args else [args]:
+        if each.engine_flags:
+            parse_serve_flags(each.model, each.engine_flags)
 
 
 def test_the_reference_is_what_the_code_gives():
     assert PAGES["reference.md"] == reference(), "run `python scripts/make_reference.py`"
     assert '| `on_miss` | `"tile"` |' in reference()
     assert "| `--max-tpot-ms X` |" in reference()
+    assert "| `slow_front_end` | The server's front end is the limit at *points*" in reference()
 
 
 def undocumented(names, text):
@@ -84,23 +93,25 @@ def fields_of(module):
 
 
 def test_every_field_of_a_result_is_documented():
-    assert (
-        undocumented({*fields_of(results), *COLUMNS}, PAGES["measuring.md"] + PAGES["python.md"])
-        == []
-    )
+    names = {*fields_of(results), *fields_of(sizings), *COLUMNS}
+    assert undocumented(names, PAGES["formats.md"] + PAGES["api.md"]) == []
 
 
 def test_the_python_api_is_documented():
     names = [*kvfill.measure.__all__, *fields_of(config)]
     names += [field.name for field in fields(kvfill.measure.Progress)]
-    assert undocumented(names, PAGES["python.md"]) == []
-    assert undocumented(kvfill.measure.__all__, PAGES["api.md"]) == []
+    assert undocumented(names, PAGES["api.md"]) == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert [name for name in PAGES if f"(docs/{name}" not in PAGES["README.md"]] == ["README.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     folder = ROOT if page == "README.md" else ROOT / "docs"
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", PAGES[page]):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = target or page
         assert (folder / target).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (folder / target).read_text(), re.M)

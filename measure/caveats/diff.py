@@ -15,11 +15,12 @@ class DiffKind(Kind):
     )
     UNMATCHED_POINTS = "Only {side} has {count}: {points}."
     OTHER_TARGET = (
-        "A was held to {a} and B to {b}, so their percentiles and largest batches are not judged."
+        "A was held to {one} and B to {other}, so their percentiles and largest batches are not "
+        "judged."
     )
     OTHER_SAMPLING = (
-        "A sampled with {a} and B with {b}. That changes a step's time, and how many drafts are "
-        "accepted."
+        "A sampled with {one} and B with {other}. That changes a step's time, and how many drafts "
+        "are accepted."
     )
     OTHER_FORMAT = (
         "One result is of format 1, whose steps include output processing, so it is slower."

@@ -1,4 +1,4 @@
-"""What a measurement returns, and what its JSON holds. docs/measuring.md explains each field.
+"""What a measurement returns, and what its JSON holds. docs/formats.md explains each field.
 
 A field with a default may be missing from a file of format 1. Fields are never removed or renamed.
 """

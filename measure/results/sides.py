@@ -25,7 +25,7 @@ def caveats_of_both(a: Side, b: Side) -> Iterator[Caveat]:
     if (a.format_version == 1) != (b.format_version == 1):
         yield DiffKind.OTHER_FORMAT()
     if _sampling(a.provenance) != _sampling(b.provenance):
-        yield DiffKind.OTHER_SAMPLING(a=_sampling(a.provenance), b=_sampling(b.provenance))
+        yield DiffKind.OTHER_SAMPLING(one=_sampling(a.provenance), other=_sampling(b.provenance))
     for side, result in (("A", a), ("B", b)):
         if result.complete is False:
             yield DiffKind.INCOMPLETE(side=side)

@@ -209,7 +209,7 @@ def _doubts(result: DiffResult, a: BenchResult, b: BenchResult) -> Iterator[Cave
             yield DiffKind.HIDDEN_SLOWDOWN(limit=limit, points=_listed(unsure))
     targets = [Target.of(side.provenance) for side in (a, b)]
     if targets[0] != targets[1]:
-        yield DiffKind.OTHER_TARGET(a=targets[0] or "no target", b=targets[1] or "no target")
+        yield DiffKind.OTHER_TARGET(one=targets[0] or "no target", other=targets[1] or "no target")
 
 
 def _unmatched(

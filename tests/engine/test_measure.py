@@ -35,7 +35,7 @@ assert state() == before
 
 
 def test_the_documented_script_runs_and_leaves_its_process_fit_for_another_call(tiny, tmp_path):
-    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1]
+    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)[1]
     assert len(script.splitlines()) <= 10
     script = re.sub(r'model = "[^"]*"', f"model = {str(tiny('llama'))!r}", script)
     write_prompts(tmp_path / "p.jsonl", [prompt_of(40)])
