@@ -4,6 +4,7 @@ import ast
 import graphlib
 import re
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,13 @@ def test_no_files_import_each_other_in_a_cycle():
         for module, file in files.items()
     }
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_a_wheel_has_every_folder():
+    """An editable install finds a folder that is not listed, and a wheel lacks it."""
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {module_of(str(file)).rpartition(".")[0] for file in FILES}
+    assert set(listed) == folders
 
 
 def test_the_commands_reach_a_job_only_through_the_public_api():

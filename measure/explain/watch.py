@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from kvfill.measure.engines.compat import (
@@ -100,12 +99,13 @@ class Watch:
     def _parts(self, starts_ns: list[int]) -> dict[str, float]:
         if self._profiler is None:
             return {}
-        device = DeviceType.CUDA if self._is_gpu else DeviceType.CPU
+        device = "CUDA" if self._is_gpu else "CPU"
+        profiler: Any = self._profiler.profiler
         # The raw events: `events()` would first build a tree of them, which takes seconds.
         spans = [
             Span(event.name(), event.start_ns(), event.end_ns(), event.start_thread_id())
-            for event in self._profiler.profiler.kineto_results.events()
-            if event.device_type() == device and not event.is_user_annotation()
+            for event in profiler.kineto_results.events()
+            if event.device_type().name == device and not event.is_user_annotation()
         ]
         if not any(starts_ns[0] <= span.start_ns < starts_ns[-1] for span in spans):
             self._why_no_parts = "the profiler saw no kernel, as when another one is attached"

@@ -70,7 +70,7 @@ def expert_layers(model: Module) -> list[Module]:
 def expert_bytes(layer: Any, chosen: torch.Tensor) -> int:
     """Of the experts among `chosen`, a router's answer, that this device holds."""
     experts = layer.routed_experts
-    tensors, count = _stacked(experts), experts.local_num_experts
+    tensors, count = _stacked(experts), int(experts.local_num_experts)
     chosen = chosen.unique().long()
     chosen = chosen[chosen >= 0]
     if (to_local := experts.expert_map_manager.expert_map) is not None:

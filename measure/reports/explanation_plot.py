@@ -53,13 +53,13 @@ def explanation_plot(sweeps: Sweeps) -> Plots:
     axes.set_ylim(len(bars) - 0.4, -0.6)
     for place, (_, _, each) in enumerate(bars):
         if rate := rate_in_words(each):
-            where = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
-            axes.annotate(rate, (1, place), (2, 0), va="center", fontsize="small", **where)
+            beside = axes.get_yaxis_transform()
+            axes.text(1.01, place, rate, transform=beside, va="center", fontsize="small")
     assert isinstance(axes.figure, Figure)
     axes.figure.set_figheight(max(2.4, 1.5 + 0.22 * len(bars)))
     axes.figure.legend(
-        legend.values(),
-        legend,
+        list(legend.values()),
+        list(legend),
         loc="outside lower center",
         ncols=3,
         fontsize="small",

@@ -39,7 +39,7 @@ def with_explanations(
 
 
 def awaits_explaining(result: BenchResult) -> bool:
-    return result.complete and not all(point.explanation for point in result.points)
+    return bool(result.complete) and not all(point.explanation for point in result.points)
 
 
 def cut_short(result: BenchResult, why: str) -> BenchResult:

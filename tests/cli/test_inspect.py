@@ -9,13 +9,13 @@ import safetensors.torch
 import torch
 
 from kvfill.cli.main import main
-from tests.cli.test_mistakes import run_without
+from tests.support.processes import kvfill_without
 
 FORMAT_1 = Path(__file__).parents[1] / "data/format-1/recording"
 
 
-def test_format_1_opens_whole_without_vllm():
-    done = run_without("vllm", f"main(['inspect', {str(FORMAT_1)!r}, '--verify', '--json'])")
+def test_format_1_opens_whole_without_vllm(tmp_path):
+    done = kvfill_without(["vllm"], tmp_path, "inspect", FORMAT_1, "--verify", "--json")
     shown = json.loads(done.stdout)
     assert (shown["format_version"], shown["verified"]) == (1, True)
     assert [prompt["tokens"] for prompt in shown["prompts"]] == [40, 33]
