@@ -28,6 +28,10 @@ class SizeKind(Kind):
         "With {replicas} or fewer, one trial passed and another failed. The answer takes the "
         "failure as true, so it may be too high."
     )
+    UNSTEADY_TRIALS = (
+        "The same share took {quickest:.3g} ms for a token in one trial, and {slowest:.3g} ms in "
+        "another. The server's pace is not steady, so another run could give another answer."
+    )
     STARTS_DISAGREE = (
         "The engine's starts needed {answers} replicas. The answer and its trials are those of "
         "the start that needed the most."

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # The method of an MoE layer in which every kernel is handed the router's logits.
 APPLY_EXPERTS = "_apply_quant_method"
+REJECTION_SAMPLER = "vllm.v1.sample.rejection_sampler"  # only in 0.32
 # The two calls that a worker gets in a step. The second samples, and drafts.
 STEP_BEGINS, STEP_ENDS = "execute_model", "sample_tokens"
 # What chooses a step's graph in each model runner, and what it tests to know that it has any.
@@ -73,6 +74,44 @@ def obeys_forced_routing(config: VllmConfig) -> bool:
         hasattr(layer.router, "prepare_monolithic_logits") or not layer.is_monolithic
         for layer in of_experts
     )
+
+
+def mend_cpu_rejection_sampler() -> None:
+    """On 0.32's CPU backend, drafts would be checked with uninitialised sampling settings.
+
+    Its kernel expands them into a copy, which it drops. Its top-k also fails without any drafts.
+    """
+    from vllm.platforms import current_platform
+
+    if not (current_platform.is_cpu() and importlib.util.find_spec(REJECTION_SAMPLER)):
+        return
+    sampler: Any = importlib.import_module(REJECTION_SAMPLER)
+    constrain = sampler.apply_top_k_top_p
+
+    def expanded(
+        values: torch.Tensor,
+        ends: torch.Tensor,
+        total: int,
+        replace_from: int = 0,
+        replace_to: int = 0,
+    ) -> torch.Tensor:
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        return values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts)
+
+    sampler.expand_batch_to_tokens = expanded
+    sampler.apply_top_k_top_p = lambda rows, k, p: constrain(rows, k, p) if len(rows) else rows
+
+
+@contextmanager
+def kernels_already_registered() -> Iterator[None]:
+    """For a worker's second start in one process.
+
+    0.32's CPU worker would search every module for its kernels again, and die on one of numba's.
+    """
+    from vllm.platforms import current_platform
+
+    with replaced(current_platform, "register_triton_kernel_overrides", lambda: None):
+        yield
 
 
 def given_graph_flag(args: EngineArgs) -> str | None:

@@ -18,6 +18,8 @@ LATE_MS = 50
 # A time that is this near to the target could fall on its other side in another run.
 CLOSE = 0.05
 COSTLY_FILL = 0.05
+# Trials of one share whose means differ by more than this are no longer taken for the same.
+UNSTEADY = 0.15
 
 
 def of_trial(
@@ -79,6 +81,9 @@ def _of_the_margin(result: SizeResult) -> Iterator[Caveat]:
     if missed and any(t.passed and t.replicas <= missed.replicas for t in result.plain_trials):
         yield SizeKind.TRIALS_DISAGREE(replicas=counted(missed.replicas, "replica"))
         return
+    means = [t.tpot_ms_mean for t in result.plain_trials if t.replicas == result.replicas]
+    if (timed := [ms for ms in means if ms]) and max(timed) > (1 + UNSTEADY) * min(timed):
+        yield SizeKind.UNSTEADY_TRIALS(quickest=min(timed), slowest=max(timed))
     deciding = [held if result.headroom == 1 else None]
     deciding += [missed if missed and missed.failures == ["target"] else None]
     for trial in filter(None, deciding):

@@ -89,6 +89,8 @@ def test_dummy_experts_are_routed_to_evenly(bench, tiny, tmp_path):
 
 
 def fail_once(where):
+    from llvmlite.binding import ffi
+    from vllm.platforms import current_platform
     from vllm.v1.core.sched.scheduler import Scheduler
 
     from kvfill.measure.fills import record
@@ -98,6 +100,9 @@ def fail_once(where):
 
     def failing(*args):
         setattr(owner, where, original)
+        # As where only the n-gram drafter has imported numba, and `preload` has not run.
+        vars(current_platform).pop("register_triton_kernel_overrides", None)
+        ffi.lib._fntab.pop("__dict__", None)
         raise NotImplementedError("no such kernel")
 
     setattr(owner, where, failing)

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from kvfill.core.recording.reader import RecordingReader
+from kvfill.measure import load
 from tests.support import drafters
 from tests.support.engines import NGRAM, assert_replay_equals_prefill, flags_for
-from tests.support.processes import in_process
+from tests.support.processes import in_process, kvfill
 from tests.support.tokens import prompt_of
 
 pytestmark = pytest.mark.engine
@@ -82,3 +83,15 @@ def test_replay_gives_real_prefills_tokens_and_drafts(build, tiny, tmp_path):
     assert replayed_drafts == real_drafts != random_drafts
     assert replayed.prefilled_tokens == random.prefilled_tokens == 0
     assert replayed.counts["drafted"] > 0
+
+
+def test_drafts_are_checked_with_the_requests_own_sampling(tiny, tmp_path):
+    """The model drafts for itself, and a top-k of 1 leaves it only its own draft to choose."""
+    draft = {"model": str(tiny("llama")), "method": "draft_model", "num_speculative_tokens": 2}
+    done = kvfill(
+        *("bench", tiny("llama"), *flags_for("llama", "--speculative-config", json.dumps(draft))),
+        *("--strategy", "prefill", "--temperature", 0.7, "--top-k", 1, "--context", 40),
+        *("--batch", 2, "--output-len", 40, "--repeats", 1, "--json", tmp_path / "r.json"),
+    )
+    assert done.code == 0, done.err
+    assert load(tmp_path / "r.json").points[0].acceptance_length > 2.8

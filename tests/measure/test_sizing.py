@@ -257,6 +257,13 @@ def test_a_pass_that_is_not_confirmed_is_not_the_answer(size):
     assert "trials_disagree" in kinds(result)
 
 
+@pytest.mark.parametrize(("slowdown", "is_warned"), [(1.05, False), (1.4, True)])
+def test_trials_of_one_share_that_differ_much_get_a_warning(slowdown, is_warned, size):
+    pool = VirtualPool(max_num_seqs=5, slowdown=lambda trial, _: slowdown if trial > 1 else 1)
+    result = size(pool, [(0, 100, 200)] * 10)
+    assert (result.replicas, "unsteady_trials" in kinds(result)) == (2, is_warned)
+
+
 def test_a_warm_start_at_the_wrong_pace_does_not_count(size):
     """Its steady batches were twice as quick, so the first trial began with half the requests."""
     pool = VirtualPool(step_ms=8, slowdown=lambda trial, _: 2 if trial else 1, max_num_seqs=50)

@@ -10,7 +10,7 @@ import itertools
 import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from time import perf_counter
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
@@ -31,7 +31,11 @@ from kvfill.log import WarningCollector
 from kvfill.measure.backend import BatchShape, Run
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.engines.cards import Cards
-from kvfill.measure.engines.compat import engine_core_of
+from kvfill.measure.engines.compat import (
+    engine_core_of,
+    kernels_already_registered,
+    mend_cpu_rejection_sampler,
+)
 from kvfill.measure.engines.flags import EngineFlags, cause_of
 from kvfill.measure.engines.graphs import Graphs
 from kvfill.measure.engines.local import step_timer
@@ -92,6 +96,7 @@ class InProcessEngine:
             self.scheduler.num_spec_tokens,
         )
         self._capacity = Capacity(self.scheduler)
+        self.on_workers(lambda worker: mend_cpu_rejection_sampler())
         self._workers = self.on_workers(describe_worker)
         self._cards = Cards(worker.uuid for worker in self._workers)
         limits = [worker.graph_limit for worker in self._workers]
@@ -106,12 +111,14 @@ class InProcessEngine:
         """Starts vLLM again if a failure has left it in the middle of a run, or killed a worker."""
         if not (self.is_in_mid_run or getattr(self._core.model_executor, "is_failed", False)):
             return
+        is_own_worker = self.config.parallel_config.distributed_executor_backend == "uni"
         self.shutdown()
         del self._core, self.scheduler, self.connector, self._capacity, self.config
         self._llm = None
         gc.collect()  # The new one needs the old one's memory.
         try:
-            self._start()
+            with kernels_already_registered() if is_own_worker else nullcontext():
+                self._start()
         except Exception as error:
             raise EngineError(
                 f"the engine did not start again after a failure: {cause_of(error)}. "
@@ -166,8 +173,6 @@ class InProcessEngine:
                 None,
                 WRITING_TEMPERATURE,
                 top_k=WRITING_TOP_K,
-                # With top-k alone, vLLM 0.32's CPU sampler fails in a step that has no drafts.
-                top_p=0.9999 if self.info.num_speculative_tokens else 1.0,
                 min_tokens=rest,
                 seed=seed,
             )

@@ -15,6 +15,7 @@ from kvfill.core.vllm.layers import KVCaches
 from kvfill.core.vllm.own_engine import OwnEngineConnector
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
+from kvfill.measure.engines.compat import mend_cpu_rejection_sampler
 from kvfill.measure.engines.provenance import WorkerInfo, describe_device
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ class DecodeBenchConnector(OwnEngineConnector):
     def register_kv_caches(self, kv_caches: KVCaches) -> None:
         with self._note_taker.noting_errors():
             super().register_kv_caches(kv_caches)
+        mend_cpu_rejection_sampler()
         views = (layer.view for group in self._groups for layer in group.layers)
         device = next((view.device for view in views), self._vllm_config.device_config.device)
         self._note_taker.note(worker=describe_device(device, self._vllm_config))
