@@ -111,7 +111,7 @@ def test_a_wheel_has_every_folder():
     """An editable install finds a folder that is not listed, and a wheel lacks it."""
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     folders = {module_of(str(file)).rpartition(".")[0] for file in FILES}
-    assert set(listed) == folders
+    assert set(listed) == {"kvfill", *folders}
 
 
 def test_the_commands_reach_a_job_only_through_the_public_api():

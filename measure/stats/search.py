@@ -17,7 +17,7 @@ ROUND_SIZE = 8
 # The most by which one trial may exceed the largest batch that has passed.
 MAX_GROWTH = 32
 # However noisy the trials are, batches this far apart are still told apart.
-MAX_STRIDE = 0.06
+MAX_STRIDE = 0.04
 # Past a miss, it looks at these multiples of the answer, each give or take `NEARBY`.
 LOOKS, NEARBY = (1.26, 1.59, 2.0), 1.12
 # Beyond a batch that takes this many times the target, no kernel would make up for it.

@@ -28,7 +28,7 @@ def searched(curve, answer, noise=0.0):
     draw = random.Random(answer)
     backend = ScriptedBackend(lambda batch: curve(batch) * draw.lognormvariate(0, noise), 1024)
     target = (curve(answer) + curve(answer + 1)) / 2
-    return sweep(backend, max_tpot_ms=target, output_len=8), target
+    return sweep(backend, max_tpot_ms=target, output_len=8)
 
 
 @pytest.mark.parametrize("noise", [0, 0.01])
@@ -38,10 +38,12 @@ def test_an_answer_near_200_takes_fewer_points_than_doubling_and_bisecting(name,
     for answer in range(190, 211, 5):
         tried = []
         largest_passing(lambda batch: tried.append(batch) or batch <= answer, 1024)  # noqa: B023
-        result, target = searched(CURVES[name], answer, noise)
+        result = searched(CURVES[name], answer, noise)
         counts.append(len(result.points) / len(tried))
         found = result.max_batch[0].batch
-        assert CURVES[name](found) == pytest.approx(target, rel=0.06) if noise else found == answer
+        # On a flat curve, noise hides more requests than that.
+        is_hidden = abs(CURVES[name](found) / CURVES[name](answer) - 1) < 2 * noise
+        assert is_hidden or found == pytest.approx(answer, rel=0.05 if noise else 0)
     assert statistics.median(counts) <= 13 / 16
 
 

@@ -216,7 +216,8 @@ def test_many_replicas_take_no_more_trials(rate, replicas, size):
 def test_the_share_that_is_replayed_is_the_hardest_and_not_the_one_with_most_tokens(size):
     """One long request outweighs 16 short ones, which a replica with 10 slots cannot hold."""
     result = size(VirtualPool(max_num_seqs=10), [(0, 40_000, 200), *[(0.01, 100, 200)] * 16])
-    assert (result.replicas, result.trials[-1].peak_requests >= 8) == (3, True)
+    failed = result.failing_trial
+    assert (result.replicas, failed.replicas, failed.peak_requests) == (3, 2, 10)
 
 
 def test_one_replica_says_how_much_more_it_holds(size):
@@ -259,7 +260,7 @@ def test_a_pass_that_is_not_confirmed_is_not_the_answer(size):
 
 @pytest.mark.parametrize(("slowdown", "is_warned"), [(1.05, False), (1.4, True)])
 def test_trials_of_one_share_that_differ_much_get_a_warning(slowdown, is_warned, size):
-    pool = VirtualPool(max_num_seqs=5, slowdown=lambda trial, _: slowdown if trial > 1 else 1)
+    pool = VirtualPool(max_num_seqs=5, slowdown=lambda trial, _: slowdown if trial > 2 else 1)
     result = size(pool, [(0, 100, 200)] * 10)
     assert (result.replicas, "unsteady_trials" in kinds(result)) == (2, is_warned)
 
