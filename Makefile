@@ -28,7 +28,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(DEMO)/has-kvfill
 	$(DEMO)/bin/kvfill bench HuggingFaceTB/SmolLM2-135M-Instruct \
-		--context 512,2k --batch 1,4 --output-len 16 --repeats 2 \
+		--context 512,2k --batch 1,4 --repeats 8 \
 		--dtype float32 --enforce-eager --kv-cache-memory-bytes 1G $(DEMO_SHARE)
 
 engine-latest: $(LATEST)/has-kvfill

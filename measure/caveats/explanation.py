@@ -15,8 +15,7 @@ class ExplanationKind(Kind):
     PEAK_UNKNOWN = "the device's limit is not given, because measuring it failed: {why}"
     PARTS_DIFFER_FROM_STEP = (
         "the parts add up to {parts:.3g} ms and the timed step took {step:.3g} ms. They come from "
-        "another run, in which the profiler slows the host, so go by their shares, and doubt the "
-        "idle time most"
+        "another run, under the profiler, so go by their shares"
     )
     MUCH_UNRECOGNISED = (
         "{share:.0%} of the step is work whose name kvfill does not recognise, so any other part "

@@ -21,6 +21,7 @@ from kvfill.measure.workload.lengths import Mix
 from kvfill.measure.workload.requests import Workload, longest_context
 
 STEPS = 20  # that are watched, warm-up included
+BARE_STEPS = 10  # that follow them, to show what the profiler adds
 # How far the parts may be from the step, and the rate above the limit, without a caveat.
 TOLERANCE = 0.1
 MUCH_OTHER = 0.2
@@ -121,7 +122,7 @@ class Explainer:
         try:
             engine.run(
                 self._workload.prompts(mix, point.batch, 0),
-                self._output_len(shape, skipped + STEPS, output_len),
+                self._output_len(shape, skipped + STEPS + BARE_STEPS, output_len),
                 on_steady=lambda is_steady: engine.on_workers(watch.set_steady, is_steady),
             )
         finally:

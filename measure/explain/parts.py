@@ -8,6 +8,8 @@ from typing import NamedTuple
 from kvfill.measure.explain.kernels import part_of
 from kvfill.measure.results.parts import Part
 
+LEAST_BARE_STEPS = 5
+
 
 class Span(NamedTuple):
     """A kernel on a GPU, or an operator on a CPU."""
@@ -30,6 +32,14 @@ def parts_ms(spans: Iterable[Span], starts_ns: Sequence[int], is_gpu: bool) -> d
     steps.sort(key=lambda step: sum(step.values()))
     middle = steps[len(steps) // 4 : len(steps) - len(steps) // 4]
     return {part.value: statistics.fmean(step[part] for step in middle) / 1e6 for part in Part}
+
+
+def less_the_profilers_time(parts: dict[str, float], bare_ms: Sequence[float]) -> dict[str, float]:
+    """`bare_ms` are steps of the same run without the profiler, whose own work looks idle."""
+    if not parts or len(bare_ms) < LEAST_BARE_STEPS:
+        return parts
+    added = max(0.0, sum(parts.values()) - statistics.median(bare_ms))
+    return parts | {Part.IDLE.value: max(0.0, parts[Part.IDLE] - added)}
 
 
 def _outside_known_operators(spans: Iterable[Span]) -> Iterator[Span]:

@@ -18,7 +18,7 @@ from kvfill.measure.engines.compat import (
 )
 from kvfill.measure.engines.local.probes import chosen_experts
 from kvfill.measure.explain.inventory import models_of
-from kvfill.measure.explain.parts import Span, parts_ms
+from kvfill.measure.explain.parts import Span, less_the_profilers_time, parts_ms
 from kvfill.measure.explain.step import reason
 from kvfill.measure.explain.weights import expert_bytes, expert_layers
 
@@ -63,6 +63,8 @@ class Watch:
         self._pacer: str | None = None  # A step begins whenever this request has its turn.
         self._microbatches = self._tokens = self._expert_bytes = 0
         self._tallies: list[Tally] = []
+        self._bare_ms: list[float] = []  # the steps that were not watched
+        self._bare_since: float | None = None
         self._unseen: set[Module] = set()
         self._profiler: profile | None = None
         self._why_no_parts: str | None = None
@@ -92,6 +94,7 @@ class Watch:
             for first, last in zip(tallies[0], tallies[-1], strict=True)
         )
         parts = self._parts([tally.time_ns for tally in tallies])
+        parts = less_the_profilers_time(parts, self._bare_ms)
         unseen = "the model's layers choose their experts out of sight" if self._unseen else None
         why_no_experts = self._why_no_experts or unseen
         return Seen(microbatches, tokens, experts, why_no_experts, parts, self._why_no_parts)
@@ -125,7 +128,11 @@ class Watch:
         return tallied
 
     def _begin_step(self) -> None:
+        if self._bare_since is not None:
+            self._bare_ms.append((time.perf_counter() - self._bare_since) * 1000)
         self._set_watching(self._step in self._steps)
+        is_bare = not self._is_watching and self._step >= WARM_UP_STEPS
+        self._bare_since = time.perf_counter() if is_bare else None
         self._step += 1
         if self._is_watching:
             # The profiler's clock is this one, and not `perf_counter`.

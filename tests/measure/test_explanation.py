@@ -19,7 +19,7 @@ from kvfill.measure import load
 from kvfill.measure.caveats.explanation import ExplanationKind
 from kvfill.measure.explain.bandwidth import pieces_of
 from kvfill.measure.explain.kernels import part_of
-from kvfill.measure.explain.parts import Span, parts_ms
+from kvfill.measure.explain.parts import Span, less_the_profilers_time, parts_ms
 from kvfill.measure.reports import report_of
 from kvfill.measure.reports.page import sweeps_page
 from kvfill.measure.results.csv import to_csv
@@ -114,6 +114,14 @@ def test_on_a_cpu_the_outermost_known_operator_decides():
     spans = ("Torch-Compiled Region", 0, 9), ("vllm::unified_attention_with_output", 1, 5)
     parts = one_step(*spans, ("aten::bmm", 2, 4), ("aten::mm", 6, 8), is_gpu=False)
     assert parts == {"attention": 4, "matrix_products": 2, "other": 3, "idle": 1}
+
+
+@pytest.mark.parametrize(
+    ("bare_ms", "idle"), [([8, 8, 8, 8, 90], 2), ([5] * 5, 0), ([12] * 5, 4), ([8] * 4, 4)]
+)
+def test_what_the_profiler_adds_is_taken_off_the_idle_time_alone(bare_ms, idle):
+    parts = less_the_profilers_time({"attention": 6, "idle": 4}, bare_ms)
+    assert parts == {"attention": 6, "idle": idle}
 
 
 def test_a_gpu_that_lags_its_host_and_a_stalled_step_change_nothing():
