@@ -43,7 +43,7 @@ def traffic_plot(traffic: TrafficSummary) -> dict[str, Axes]:
         axes.stairs(values, edges, fill=True, color="C0", alpha=alpha, label=label)
     start, stop = traffic.window_start_s, traffic.window_start_s + traffic.window_s
     # Its edge keeps a minute of a week in sight.
-    axes.axvspan(start / unit, stop / unit, color="C1", alpha=0.4, linewidth=1.5, label="window")
+    axes.axvspan(start / unit, stop / unit, color="#ffcc99", lw=1.5, zorder=0.5, label="window")
     axes.legend(fontsize="small")
     return {"The trace's load on a decoder, and its busiest window": axes}
 
@@ -66,6 +66,7 @@ def trial_plots(result: SizeResult) -> dict[str, Axes]:
         if curve is TPOT:
             axes.axhline(result.provenance.max_tpot_ms, color="0.3", linestyle=":", label="target")
         axes.set_ylim(bottom=0)
+        axes.locator_params("y", integer=True)
         axes.legend(fontsize="small")
     return plots
 
