@@ -1,0 +1,78 @@
+"""The manual's commands, page by page and in their order, scaled down to a tiny model on a CPU."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+
+from tests.support.engines import flags_for, write_prompts
+from tests.support.processes import ROOT, kvfill
+from tests.support.servers import serving
+from tests.support.tokens import prompt_of
+
+pytestmark = [pytest.mark.engine, pytest.mark.very_slow]
+
+PAGES = ["README.md", "docs/first-run.md", "docs/sizing.md", "docs/choosing.md"]
+PAGES += ["docs/measuring.md", "docs/strategies.md", "docs/serving.md"]
+SCALED = {
+    r"(\d+)k\b": lambda found: str(8 * int(found[1])),
+    r"parallel-size 4": "parallel-size 2",
+    r"=(2,)?4,8": "=1,2",
+    r"--batch (64,)?256": "--batch 4",
+    r" --enable-expert-parallel": "",  # The CPU backend has none.
+}
+# It needs a drafter, and a GPU's sampler. `test_measure_clock.py` forces an acceptance length.
+NOT_RUN = "synthetic_acceptance_length"
+
+
+def commands_of(page):
+    shell = "\n".join(re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.S))
+    for command in re.findall(r"^(?:kvfill|vllm serve) (?:[^'\n]|'[^']*')*", shell, re.M):
+        for pattern, scaled in SCALED.items():
+            command = re.sub(pattern, scaled, command)
+        if NOT_RUN not in command:
+            yield command
+
+
+def small_flags(words):
+    if words[0] not in ("bench", "size", "record", "compare") or "--url" in words:
+        return []
+    return flags_for("llama", "--max-num-seqs", 8, *["--window", 2] * (words[0] == "size"))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_its_commands_run(page, tiny, tmp_path):
+    model, run = tiny("llama"), partial(kvfill, before=partial(os.chdir, tmp_path))
+    shutil.copy(ROOT / "examples/trace.jsonl", tmp_path)
+    write_prompts(tmp_path / "prompts.jsonl", [prompt_of(600, seed) for seed in range(2)])
+    (tmp_path / "serve.yaml").write_text(f"model: {model}\nport: 8000\n")
+    for name in ("before.json", "after.json"):
+        shutil.copy(ROOT / "tests/data/release-0.2.0/bench.json", tmp_path / name)
+    commands = list(commands_of(page))
+    assert commands
+    for command in commands:
+        words = shlex.split(command.replace("MODEL", str(model)), comments=True)
+        with ExitStack() as servers:
+            if words[0] == "vllm":
+                transfer = words[-1].replace('"recording"', json.dumps(f"{tmp_path}/recording"))
+                flags = "--kv-transfer-config", transfer
+                server = servers.enter_context(serving(model, None, tmp_path, *flags))
+                answer = server.complete(prompt=prompt_of(300), max_tokens=2)
+                assert answer["kv_transfer_params"]["kvfill"]["tokens_filled"] == 299, command
+                continue
+            if "--recording" in words:
+                assert run("record", model, "--out", "recording", *flags_for("llama")).code == 0
+            for index, word in enumerate(words):
+                if word.startswith("http://"):
+                    replay = {"name": "replay", "path": f"{tmp_path}/recording"}
+                    fill = {"strategy": replay | {"on_miss": "stitch"}}
+                    (logs := tmp_path / word[7:12]).mkdir()
+                    server = serving(model, fill, logs, "--max-num-seqs", 8)
+                    words[index] = servers.enter_context(server).url
+            done = run(*words[1:], *small_flags(words[1:]))
+            assert done.code == 0, f"{command}\n{done.err}"
