@@ -22,7 +22,7 @@ class SizeKind(Kind):
     )
     CLOSE_CALL = (
         "With {replicas} the time for a token was {ms:.3g} ms, which is so near the target of "
-        "{target:g} ms that another run could give another answer."
+        "{target:g} ms that another run could give another answer. --starts 3 would show that."
     )
     TRIALS_DISAGREE = (
         "With {replicas} or fewer, one trial passed and another failed. The answer takes the "

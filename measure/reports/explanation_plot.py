@@ -42,7 +42,7 @@ def explanation_plot(sweeps: Sweeps) -> Plots:
     for part in sorted(parts, key=lambda part: (order_of(part), part)):
         times = [each.parts_ms.get(part, 0.0) for _, _, each in bars]
         drawn = axes.barh(places, times, 0.7, ends, color=COLORS.get(part, "#333333"))
-        legend[label_of(words_for(part).name)] = drawn
+        legend[label_of(words_for(part).name)] = drawn.patches[0]
         ends = [end + ms for end, ms in zip(ends, times, strict=True)]
     labels = [
         f"{label_of(name)}, " * (len(sweeps) > 1)

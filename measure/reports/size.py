@@ -107,9 +107,9 @@ def _stretch(traffic: TrafficSummary) -> str:
 def _held(trial: Trial, result: SizeResult) -> str:
     percentile = result.provenance.percentile
     is_mean = not percentile or trial.held_ms == trial.tpot_ms_mean
-    return (
-        f"a {'mean' if is_mean else f'p{percentile:g}'} of {figure(trial.held_ms or 0)} ms a token"
-    )
+    ms, target = trial.held_ms or 0, result.provenance.max_tpot_ms
+    shown = f"{ms:.6g}" if ms > target and figure(ms) == figure(target) else figure(ms)
+    return f"a {'mean' if is_mean else f'p{percentile:g}'} of {shown} ms a token"
 
 
 def _why(trial: Trial, result: SizeResult) -> str:
@@ -147,7 +147,7 @@ def _trials_table(result: SizeResult) -> Table:
             "How many times the trace's users there were.",
             lambda trial: f"x{trial.traffic_multiple:.3g}" if has_more else None,
         ),
-        Column("requests", "Those of the share, within the window.", lambda t: t.requests),
+        Column("requests", "Those of the share, warm ones included.", lambda t: t.requests),
         Column("at once", "The most that decoded together.", lambda t: t.peak_requests),
         Column("mean ms", "The mean time for a token.", lambda trial: trial.tpot_ms_mean),
         Column(

@@ -138,6 +138,11 @@ def test_no_answer_is_a_failure(size):
     assert "even with one user on each, the target was missed with a mean of 30.0 ms" in shown
 
 
+def test_a_near_miss_is_not_rounded_to_the_target(size):
+    _, shown, _ = size(ScriptedPool(step_ms=20.03), [(0, 9, 30)], "--max-tpot-ms", 20)
+    assert "the target was missed with a mean of 20.03 ms" in shown
+
+
 def test_a_server_that_dies_within_a_trial_leaves_the_finished_ones(size):
     pool = ScriptedPool(step_ms=10, ms_per_request=4)
     pool.on_token = lambda it: Path("r.json").exists() and it.tokens > 5 and it.transport.abort()
