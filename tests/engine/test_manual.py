@@ -49,7 +49,7 @@ def small_flags(words):
 def test_its_commands_run(page, tiny, tmp_path):
     model, run = tiny("llama"), partial(kvfill, before=partial(os.chdir, tmp_path))
     shutil.copy(ROOT / "examples/trace.jsonl", tmp_path)
-    write_prompts(tmp_path / "prompts.jsonl", [prompt_of(600, seed) for seed in range(2)])
+    write_prompts(tmp_path / "prompts.jsonl", [prompt_of(600, seed) for seed in range(64)])
     (tmp_path / "serve.yaml").write_text(f"model: {model}\nport: 8000\n")
     for name in ("before.json", "after.json"):
         shutil.copy(ROOT / "tests/data/release-0.2.0/bench.json", tmp_path / name)
