@@ -73,6 +73,8 @@ class Screen:
         if progress.total is None:
             self._console.print(message, soft_wrap=True)
             return
+        if progress.result and not self._console.is_terminal:  # A log gets no live bar.
+            self._console.print(message, soft_wrap=True)
         self._bar.update(
             self._task, description=message, completed=progress.done, total=progress.total
         )

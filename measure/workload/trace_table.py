@@ -91,6 +91,8 @@ def read_trace(file: PromptFile, entries: Iterable[Entry], say: Callable[[str], 
         fault = f"{table.first_untimed}: it has no `{file.clock.field}`, which others have"
     if not np.isnan(requests["time"]).all():
         requests["time"] -= np.nanmin(requests["time"])
+    if table.latest_turns:
+        say(f"It has {counted(len(table.latest_turns), 'session')}.")
     if 2 * table.shorter_turns > table.whole_turns:
         say(
             "Most turns of a session are shorter than the turn before, and each was taken for a "
@@ -125,7 +127,7 @@ def decoding_requests(trace: Trace, say: Callable[[str], object]) -> NDArray[np.
 class _Table:
     def __init__(self) -> None:
         self.rows, self.block_ids = bytearray(), array("I")
-        self._latest_turns: dict[str, int] = {}  # where each session's lies in `rows`
+        self.latest_turns: dict[str, int] = {}  # where each session's lies in `rows`
         self.block_size: int | None = None
         self.first_untimed: str | None = None
         self.whole_turns = self.shorter_turns = 0
@@ -137,7 +139,7 @@ class _Table:
         first_id, num_ids = len(self.block_ids), 0
         ids = _as_numbers(entry.blocks.ids) if entry.blocks else None
         if entry.session is not None:
-            if (offset := self._latest_turns.get(entry.session)) is not None:
+            if (offset := self.latest_turns.get(entry.session)) is not None:
                 before, its_output, _, _, session, _, its_first, its_num, _ = ROW.unpack_from(
                     self.rows, offset
                 )
@@ -150,7 +152,7 @@ class _Table:
                     self.whole_turns += 1
                     self.shorter_turns += length < before
                 delay = entry.delay if entry.time is None else None
-            self._latest_turns[entry.session] = len(self.rows)
+            self.latest_turns[entry.session] = len(self.rows)
         if ids and entry.blocks:
             self.block_ids += ids
             num_ids, self.block_size = len(ids), self.block_size or entry.blocks.size

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -111,3 +112,9 @@ def test_a_name_that_looks_like_a_number_stays_text_as_it_does_in_vllm(
     write_recording(tmp_path / "1e3", [[5, 6]])
     extra = check("strategy: {name: replay, path: 1e3}", capsys)["kv_connector_extra_config"]
     assert extra["strategy"]["path"] == "1e3"
+
+
+@pytest.mark.parametrize(("name", "is_said"), [("agent-sessions", True), ("burst", False)])
+def test_it_says_how_many_sessions_it_found(name, is_said, capsys):
+    main(["check", "--prompts", str(Path(__file__).parents[1] / f"data/prompts/{name}.jsonl")])
+    assert ("It has 2 sessions." in capsys.readouterr().out) == is_said

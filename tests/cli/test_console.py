@@ -1,5 +1,6 @@
 from kvfill.cli import console
-from kvfill.cli.console import print_table
+from kvfill.cli.console import Screen, print_table
+from kvfill.measure import Progress
 from kvfill.measure.reports import report_of
 from kvfill.measure.reports.layout import Table
 from tests.support.scripted import ScriptedBackend, sweep
@@ -25,3 +26,10 @@ def printed_at(width, monkeypatch, capsys):
 def test_a_table_fits_80_columns_and_no_width_cuts_a_number(monkeypatch, capsys):
     assert len(printed_at(80, monkeypatch, capsys)) <= 80
     assert len(printed_at(30, monkeypatch, capsys)) > 30
+
+
+def test_a_log_gets_a_line_as_each_point_ends(capsys):
+    with Screen() as screen:
+        screen.show(Progress("batch 1, run 1", 0, 2))
+        screen.show(Progress("batch 1", 0, 2, sweep(ScriptedBackend())))
+        assert capsys.readouterr().err == "batch 1\n"

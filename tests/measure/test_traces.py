@@ -216,7 +216,7 @@ def test_without_a_delay_or_with_repeated_ids_a_turn_is_a_whole_context(write):
     said = []
     turns = [{"session_id": 1, "input_length": length} for length in (600, 90, 80)]
     assert trace_in(write(turns), said).requests["prompt_len"].tolist() == [600, 90, 80]
-    assert "needs a `delay`" in said[0]
+    assert "needs a `delay`" in said[1]
     turn = {"session_id": 1, "delay": 5, "input_length": 512, "hash_ids": [7]}
     turns = [turn, turn | {"input_length": 1024, "hash_ids": [7, 8]}, turn | {"hash_ids": [9]}]
     assert trace_in(write(turns)).requests["prompt_len"].tolist() == [512, 1024, 1536]
