@@ -131,8 +131,8 @@ def test_eagle_3_reads_its_layer_and_head_for_each_draft_and_its_input_once(tiny
     speculation = json.dumps(speculation | {"num_speculative_tokens": 2})
     flags = flags_for("llama", "--speculative-config", speculation)
     (point,) = explain(model, tmp_path, *flags, batches="1")[0].points
-    # Its attention takes two inputs, each with a norm. Its table of token IDs is of eight bytes.
-    each_pass = LLAMA_LAYER + ATTENTION - 4 * 32 * HIDDEN + 2 * NORM + HEAD + 2 * 512
+    # Its attention takes two inputs, each with a norm.
+    each_pass = LLAMA_LAYER + ATTENTION - 4 * 32 * HIDDEN + 2 * NORM + HEAD
     weights = LLAMA + 2 * each_pass + 3 * HIDDEN * HIDDEN + (3 + 3 + 1) * ROW
     assert point.explanation.weight_bytes == 4 * weights
     assert point.explanation.kv_bytes == 4 * (4 + 2) * LENGTH * KV

@@ -242,6 +242,8 @@ class Executor(UniProcExecutor):
         self.vllm_config.scheduler_config.async_scheduling = Device.is_async
         if Device.is_gpu:
             become_a_gpu(self.vllm_config)
+        if settings and Device.is_gpu:  # A rank checks its config again, as the CPU platform's.
+            type(self.vllm_config).__post_init__ = lambda config: None
         if Device.graphs is not None:
             give_graphs(self.vllm_config, **Device.graphs)
         self.driver_worker = Worker(self.vllm_config)
