@@ -18,7 +18,7 @@ from kvfill.measure.explain.step import Step, Uncountable, reason
 from kvfill.measure.results.models import Explanation, Point
 from kvfill.measure.results.parts import Part
 from kvfill.measure.workload.lengths import Mix
-from kvfill.measure.workload.requests import Workload, longest_context
+from kvfill.measure.workload.requests import Workload, has_room_for
 
 STEPS = 20  # that are watched, warm-up included
 BARE_STEPS = 10  # that follow them, to show what the profiler adds
@@ -137,10 +137,9 @@ class Explainer:
         info = self._engine.info
         head_start = shape.output_len - self._workload.output_len
         wanted = head_start + steps * (1 + info.num_speculative_tokens)
-        fits = max(shape.prompt_lengths) <= longest_context(info, wanted)
-        if fits and not self._engine.exceeded_limit(shape._replace(output_len=wanted)):
-            return wanted
-        return min(wanted, timed_output_len)
+        return (
+            wanted if has_room_for(self._engine, shape, wanted) else min(wanted, timed_output_len)
+        )
 
     @cached_property
     def _inventories(self) -> list[Inventory]:

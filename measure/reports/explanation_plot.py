@@ -45,7 +45,7 @@ def explanation_plot(sweeps: Sweeps) -> Plots:
         legend[label_of(words_for(part).name)] = drawn.patches[0]
         ends = [end + ms for end, ms in zip(ends, times, strict=True)]
     labels = [
-        f"{label_of(name)}, " * (len(sweeps) > 1)
+        (f"{label_of(name)}, " if len(sweeps) > 1 else "")
         + f"{label_of(point.mix or point.context)} \N{MULTIPLICATION SIGN} {point.batch}"
         for name, point, _ in bars
     ]

@@ -81,9 +81,10 @@ def _of_the_margin(result: SizeResult) -> Iterator[Caveat]:
     if missed and any(t.passed and t.replicas <= missed.replicas for t in result.plain_trials):
         yield SizeKind.TRIALS_DISAGREE(replicas=counted(missed.replicas, "replica"))
         return
-    means = [t.tpot_ms_mean for t in result.plain_trials if t.replicas == result.replicas]
-    if (timed := [ms for ms in means if ms]) and max(timed) > (1 + UNSTEADY) * min(timed):
-        yield SizeKind.UNSTEADY_TRIALS(quickest=min(timed), slowest=max(timed))
+    alike = [trial for trial in result.plain_trials if trial.replicas == result.replicas]
+    means = [trial.tpot_ms_mean for trial in alike if trial.tpot_ms_mean]
+    if means and max(means) > (1 + UNSTEADY) * min(means):
+        yield SizeKind.UNSTEADY_TRIALS(quickest=min(means), slowest=max(means))
     deciding = [held if result.headroom == 1 else None]
     deciding += [missed if missed and missed.failures == ["target"] else None]
     for trial in filter(None, deciding):

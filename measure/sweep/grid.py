@@ -33,7 +33,7 @@ from kvfill.measure.sweep.explaining import Explain, with_explanations
 from kvfill.measure.sweep.point import Repeats
 from kvfill.measure.sweep.settling import Settling, settled_output_len
 from kvfill.measure.workload.lengths import Mix
-from kvfill.measure.workload.requests import Workload, longest_context
+from kvfill.measure.workload.requests import Workload, has_room_for
 
 # No engine takes more requests than this.
 MAX_BATCH = 1 << 30
@@ -147,12 +147,9 @@ class Sweep:
         return None
 
     def _longer_output(self, shape: BatchShape, timing: Timing) -> int:
-        lengths, info = shape.prompt_lengths, self._backend.info
-        wanted = settled_output_len(timing, shape.output_len, min(lengths), self._config.repeats)
-        fits = max(lengths) <= longest_context(info, wanted)
-        if fits and not self._backend.exceeded_limit(shape._replace(output_len=wanted)):
-            return wanted
-        return shape.output_len
+        shortest = min(shape.prompt_lengths)
+        wanted = settled_output_len(timing, shape.output_len, shortest, self._config.repeats)
+        return wanted if has_room_for(self._backend, shape, wanted) else shape.output_len
 
     def _needs_more(self, repeats: Repeats, settling: Settling) -> bool:
         precision, percentile = self._config.precision, self._config.percentile

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvfill.measure.backend import BatchShape, EngineInfo
+from kvfill.measure.backend import Backend, BatchShape, EngineInfo
 from kvfill.measure.workload.lengths import Mix, OneLength, Range
 
 if TYPE_CHECKING:
@@ -118,3 +118,10 @@ def recorded_prompts(recording: RecordingReader, context: int, most: int) -> lis
         ):
             found[recording.tokens(prompt)[: context * 4]] = None
     return list(found)
+
+
+def has_room_for(backend: Backend, shape: BatchShape, output_len: int) -> bool:
+    """Whether that batch could also decode so many tokens."""
+    if max(shape.prompt_lengths) > longest_context(backend.info, output_len):
+        return False
+    return not backend.exceeded_limit(shape._replace(output_len=output_len))

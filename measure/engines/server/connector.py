@@ -78,6 +78,6 @@ class DecodeBenchConnector(OwnEngineConnector):
         with self._note_taker.noting_errors():
             super().register_kv_caches(kv_caches)
         mend_cpu_rejection_sampler()
-        views = (layer.view for group in self._groups for layer in group.layers)
+        views = self.cache_views()
         device = next((view.device for view in views), self._vllm_config.device_config.device)
         self._note_taker.note(worker=describe_device(device, self._vllm_config))
