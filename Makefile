@@ -5,12 +5,12 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o GPU)
 ENGINE := .envs/engine
 ENGINE_VLLM ?= 0.32.0
 LATEST := .envs/latest
-LATEST_VLLM ?= 0.35.0
+LATEST_VLLM ?= 0.36.0
 DEMO := $(if $(GPU),$(LATEST),$(ENGINE))
 # Even with a cache of fixed size, vLLM refuses to start unless this share of a GPU is free.
 DEMO_SHARE := $(if $(GPU),--gpu-memory-utilization 0.1)
 # Any other version: its scheduler and allocator can be tested without its kernels.
-VLLM ?= 0.34.0
+VLLM ?= 0.35.0
 SCHEDULER := .envs/vllm-$(VLLM)
 
 # Every environment builds kvfill's metadata in this folder, so they take turns.

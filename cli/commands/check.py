@@ -18,7 +18,7 @@ MODULE = "kv_connector_module_path"
 # The fields of vLLM's KVTransferConfig, listed here because importing vLLM takes many seconds.
 TRANSFER_KEYS = [
     *("kv_connector", "kv_role", EXTRA, MODULE, "engine_id", "kv_buffer_device", "kv_port"),
-    *("enable_permute_local_kv", "kv_load_failure_policy"),
+    *("enable_permute_local_kv", "kv_load_failure_policy", "enable_kv_checksum"),
 ]
 ROLES = ("kv_both", "kv_consumer", "kv_producer")
 OUR_MODULES = ("kvfill", "kvfill.core.vllm.connector")

@@ -29,6 +29,7 @@ class Group:
     block_span: int  # tokens of context that a block covers: more under decode context parallel
     num_blocks: int
     skipped: str | None = None  # why nothing is written to it
+    unknown_kind: str | None = None  # vLLM's class for it, where `kind` is only a guess
     keeps_startup_fill: bool = True
     fill_replaces_zeroing: bool = False  # vLLM zeroes its new blocks, and a fill covers them
     window_tokens: int | None = None  # the earlier tokens that a sliding window keeps

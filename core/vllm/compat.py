@@ -3,8 +3,10 @@ the supported versions, found by feature and not by number."""
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.model_executor.layers import rotary_embedding
 from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
@@ -14,7 +16,6 @@ from kvfill.core.cache.resolver import Group, GroupKind
 from kvfill.core.fill.replay.spare import SpareResources
 
 if TYPE_CHECKING:
-    import torch
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
     from vllm.v1.request import Request
@@ -22,11 +23,16 @@ if TYPE_CHECKING:
 # Without this hook, the only sign of a sleep is that the scheduler is told to reset its cache.
 WORKERS_HEAR_OF_WAKING = hasattr(KVConnectorBase_V1, "restore_kv_caches")
 
+# By the name of a group's manager or, where groups name none, of its spec, less that last word.
 KINDS: dict[str, GroupKind] = {
     "Mamba": "state",
     "CircularBuffer": "ring",
-    "SlidingWindow": "window",
+    **dict.fromkeys(("SlidingWindow", "SlidingWindowMLA", "DFlashSlidingWindow"), "window"),
     "ChunkedLocalAttention": "window",
+    **dict.fromkeys(("FullAttention", "SinkFullAttention", "MLAAttention", "RSWA"), "full"),
+    **dict.fromkeys(("CrossAttention", "EncoderOnlyAttention", "HiddenStateCache"), "full"),
+    **dict.fromkeys(("HiSparseHost", "HiSparseHot", "HiSparseDevice"), "full"),
+    **dict.fromkeys(("HiSparseSource", "HiSparseResident"), "full"),  # their names until 0.35
 }
 
 
@@ -53,19 +59,16 @@ def _describe_group(
     index: int, group: Any, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig
 ) -> Group:
     dcp = vllm_config.parallel_config.decode_context_parallel_size
-    # These hold even where the group has no layer on this pipeline stage.
-    if hasattr(group, "kv_cache_specs"):
-        sized, specs = group, list(group.distinct_specs)
-    else:
-        sized = group.kv_cache_spec
-        specs = list(getattr(sized, "kv_cache_specs", {"": sized}).values())
-    # The kind is in the manager's class, or in the spec's where groups do not name a manager.
+    sized = group if hasattr(group, "kv_cache_specs") else group.kv_cache_spec
+    specs = _specs_on_every_stage(index, group, kv_cache_config)
     manager = getattr(group, "manager_cls", None)
+    kind_class = manager or type(specs[0])
     lineage = [
-        base.__name__.removesuffix("Manager").removesuffix("Spec")
-        for base in (manager or type(specs[0])).__mro__
+        base.__name__.removesuffix("Manager").removesuffix("Spec") for base in kind_class.__mro__
     ]
     kind: GroupKind = next((KINDS[name] for name in lineage if name in KINDS), "full")
+    # A model's own spec only adds fields, but a manager of its own decides which blocks are kept.
+    is_known = bool(KINDS.keys() & (lineage[:1] if manager else lineage))
 
     skipped = None
     if not group.enable_kv_transfer:
@@ -80,7 +83,7 @@ def _describe_group(
     rescaled = not WORKERS_HEAR_OF_WAKING and any(
         hasattr(spec, "kv_quant_mode") and spec.kv_quant_mode.is_per_token_head for spec in specs
     )
-    on_host = getattr(group, "host_resident", False)  # Its block IDs are another pool's.
+    on_host = group.host_resident  # Its block IDs are another pool's.
     return Group(
         index=index,
         kind=kind,
@@ -90,6 +93,7 @@ def _describe_group(
         if on_host
         else kv_cache_config.num_blocks,
         skipped=skipped,
+        unknown_kind=None if is_known else kind_class.__name__,
         window_tokens=_window_tokens(group, specs[0]) if "SlidingWindow" in lineage else None,
         backs_only_window="DFlashSlidingWindow" in lineage,
         keeps_startup_fill=not (zeroed or rescaled or kind == "ring"),
@@ -102,10 +106,24 @@ def _describe_group(
     )
 
 
+def _specs_on_every_stage(
+    index: int, group: Any, kv_cache_config: KVCacheConfig
+) -> list[KVCacheSpec]:
+    """A group may have no layer on this pipeline stage."""
+    if hasattr(kv_cache_config, "global_kv_cache_groups"):
+        planned = kv_cache_config.global_kv_cache_groups
+        # A worker may add groups of its own to those that were planned.
+        return list((planned[index] if index < len(planned) else group).kv_cache_specs.values())
+    if hasattr(group, "kv_cache_specs"):
+        return list(group.distinct_specs)
+    spec = group.kv_cache_spec
+    return list(spec.kv_cache_specs.values()) if hasattr(spec, "kv_cache_specs") else [spec]
+
+
 def _window_tokens(group: Any, spec: KVCacheSpec) -> int:
     if hasattr(group, "sliding_window_reach"):
         return max(1, int(group.sliding_window_reach))
-    return max(1, int(spec.sliding_window - 1 + getattr(spec, "extra_retained_tokens", 0)))
+    return max(1, int(spec.sliding_window - 1 + spec.extra_retained_tokens))
 
 
 def _knows_every_spec(group: Any, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> bool:
@@ -140,12 +158,17 @@ def _unbudgeted_share(vllm_config: VllmConfig) -> float:
     )
 
 
-def state_alignment(spec: KVCacheSpec) -> int:
-    return int(getattr(spec, "state_alignment", 1))
-
-
-def has_several_mtp_modules(speculative_config: Any) -> bool:
-    return bool(getattr(speculative_config, "use_multi_module_mtp", bool)())
+def state_views(spec: KVCacheSpec, pages: torch.Tensor) -> list[torch.Tensor]:
+    """The bytes of each of a recurrent layer's states, as `[blocks, 1, 1, bytes]`."""
+    if hasattr(spec, "split_states"):
+        states = spec.split_states(pages)
+        return [each.flatten(1).view(torch.uint8)[:, None, None] for each in states]
+    views, offset, alignment = [], 0, getattr(spec, "state_alignment", 1)
+    for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
+        size = math.prod(shape) * dtype.itemsize
+        views.append(pages.narrow(3, offset, size))
+        offset += -(-size // alignment) * alignment
+    return views
 
 
 def refuses_external_kv(request: Request) -> bool:

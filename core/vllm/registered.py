@@ -63,11 +63,9 @@ class StatePages(_Layer):
 
     def layers(self, split: int) -> Iterator[CacheLayer]:
         spec, view = self.formats.spec, self._committed(self.tensor, split)
-        offset, alignment = 0, compat.state_alignment(spec)
-        for index, (shape, dtype) in enumerate(zip(spec.shapes, spec.dtypes, strict=True)):
-            size = math.prod(shape) * dtype.itemsize
-            yield self._state(index, shape, dtype, view.narrow(3, offset, size))
-            offset += -(-size // alignment) * alignment
+        states = zip(spec.shapes, spec.dtypes, compat.state_views(spec, view), strict=True)
+        for index, (shape, dtype, state) in enumerate(states):
+            yield self._state(index, shape, dtype, state)
 
 
 @dataclass(frozen=True)

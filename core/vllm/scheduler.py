@@ -77,7 +77,8 @@ class ConnectorScheduler:
             config.strategy.start_scheduler()
         warn_of_config(config.strategy, prefix_caching)
         speculation = vllm_config.speculative_config
-        if "exact" in config.strategy.fidelities() and compat.has_several_mtp_modules(speculation):
+        has_several_mtp_modules = speculation is not None and speculation.use_multi_module_mtp()
+        if "exact" in config.strategy.fidelities() and has_several_mtp_modules:
             self.accounting.warn_once(
                 "this model drafts with several MTP modules, whose last positions KV alone cannot "
                 "restore. Replayed tokens are exact, but drafts and their acceptance can differ."

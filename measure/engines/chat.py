@@ -5,21 +5,18 @@ import copy
 from typing import Any
 
 from kvfill.errors import KVFillError
+from kvfill.measure.engines.compat import online_renderer
 from kvfill.measure.engines.flags import EngineFlags
 
 # The server's flags that change a chat's tokens, beside the template and its arguments.
-SERVER_OPTIONS = (
-    "chat_template_content_format",
-    "exclude_tools_when_tool_choice_none",
-    "reasoning_effort_map",
-)
+TEMPLATE_OPTIONS = ("chat_template_content_format", "reasoning_effort_map")
+TOOLS_OPTION = "exclude_tools_when_tool_choice_none"
 
 
 class ChatRenderer:
     def __init__(self, flags: EngineFlags) -> None:
         from vllm.config import VllmConfig
         from vllm.renderers import renderer_from_config
-        from vllm.renderers.online_renderer import OnlineRenderer
 
         flags.tokenizer  # noqa: B018 - says so if there is none
         self._model_config = copy.deepcopy(flags.model_config)
@@ -27,17 +24,19 @@ class ChatRenderer:
         self._renderer = renderer_from_config(VllmConfig(model_config=self._model_config))
         defaults = dict(flags.chat_options)
         given = {name: value for name, value in vars(flags.chat).items() if value}
-        options = {"chat_template_content_format": "auto"} | {
-            name: given[name] for name in SERVER_OPTIONS if name in given
+        template = {
+            "chat_template": defaults.pop("chat_template", None),
+            "default_chat_template_kwargs": defaults,
+            "chat_template_content_format": "auto",
+            **{name: given[name] for name in TEMPLATE_OPTIONS if name in given},
         }
-        self._online = OnlineRenderer(
-            self._model_config,
+        self._online, self._template_arguments = online_renderer(
             self._renderer,
+            self._model_config,
+            template,
             request_logger=None,
-            chat_template=defaults.pop("chat_template", None),
-            default_chat_template_kwargs=defaults,
             enable_auto_tools=True,
-            **options,
+            exclude_tools_when_tool_choice_none=TOOLS_OPTION in given,
         )
         self._runner = asyncio.Runner()
 
@@ -56,9 +55,7 @@ class ChatRenderer:
             rendering = online.preprocess_chat(
                 request,
                 request.messages,
-                online.chat_template,
-                online.chat_template_content_format,
-                online.default_chat_template_kwargs,
+                *self._template_arguments,
                 tool_dicts=[tool.model_dump() for tool in request.tools],
             )
         rendered = self._runner.run(rendering)

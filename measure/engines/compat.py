@@ -5,18 +5,22 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import torch
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.renderers import BaseRenderer
+    from vllm.renderers.online_renderer import OnlineRenderer
     from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from vllm.v1.engine import EngineCoreOutputs
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.engine.llm_engine import LLMEngine
+    from vllm.v1.outputs import LogprobsLists
 
 # The method of an MoE layer in which every kernel is handed the router's logits.
 APPLY_EXPERTS = "_apply_quant_method"
@@ -48,6 +52,28 @@ class GraphSizes(NamedTuple):
 def engine_core_of(engine: LLMEngine) -> EngineCore:
     """Its client holds it only with VLLM_ENABLE_V1_MULTIPROCESSING off."""
     return engine.engine_core.engine_core
+
+
+def logprobs_of(step: EngineCoreOutputs, index: int) -> LogprobsLists | None:
+    """Those of one of a step's outputs, which has a row for each new token."""
+    if not hasattr(step, "packed_logprobs"):
+        return step.outputs[index].new_logprobs
+    return step.packed_logprobs and step.packed_logprobs.slice_request(index)
+
+
+def online_renderer(
+    renderer: BaseRenderer, model_config: ModelConfig, template: Mapping[str, Any], **options: Any
+) -> tuple[OnlineRenderer, tuple[Any, ...]]:
+    """Also the arguments that its `preprocess_chat` needs after the messages."""
+    from vllm.renderers import chat_utils
+    from vllm.renderers.online_renderer import OnlineRenderer
+
+    if hasattr(renderer, "set_chat_template_config"):
+        renderer.set_chat_template_config(chat_utils.ChatTemplateConfig(**template))
+        return OnlineRenderer(model_config, renderer, **options), ()
+    online = OnlineRenderer(model_config, renderer, **template, **options)
+    content_format = online.chat_template_content_format
+    return online, (online.chat_template, content_format, online.default_chat_template_kwargs)
 
 
 def towers_of(model: torch.nn.Module) -> tuple[str, ...]:

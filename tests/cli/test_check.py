@@ -78,6 +78,7 @@ def test_mistakes_are_named(given, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.latest_only
 def test_the_listed_keys_are_vllms():
     from vllm.config import KVTransferConfig
 

@@ -7,6 +7,7 @@ from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 GROUPS_NAME_MANAGERS = not hasattr(interface, "KVCacheGroupSpec")
+PLANS_WHOLE_MODEL = hasattr(interface.KVCacheConfig, "global_kv_cache_groups")
 
 
 @dataclass
@@ -27,12 +28,13 @@ class GroupDef:
         specs = {f"model.layers.{index}{i}.attn": spec for i, spec in enumerate(self.specs)}
         first = self.specs[0]
         if GROUPS_NAME_MANAGERS:
+            of_all_stages = {} if PLANS_WHOLE_MODEL else {"unprojected_specs": tuple(self.specs)}
             return interface.KVCacheGroup(
                 specs if self.on_this_worker else {},
                 getattr(managers, f"{self.manager}Manager").config(**self.params),
                 first.block_size,
                 first.dcp_sharded,
-                unprojected_specs=tuple(self.specs),
+                **of_all_stages,
                 **self.options,
             )
         if len(set(self.specs)) > 1:
@@ -92,7 +94,8 @@ def mamba(layers=2, aligned=False, speculative=0, block_size=None, **spec):
     } | spec
     if GROUPS_NAME_MANAGERS:
         params = {"enable_prefix_caching": aligned, "num_speculative_blocks": speculative}
-        spec.setdefault("state_alignment", 16)
+        if hasattr(interface.MambaSpec, "state_alignment"):
+            spec.setdefault("state_alignment", 16)
         return GroupDef("Mamba", [interface.MambaSpec(**spec)] * layers, params)
     spec |= {"mamba_cache_mode": "align" if aligned else "none"}
     return GroupDef(

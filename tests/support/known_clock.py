@@ -28,6 +28,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from kvfill.measure.engines.provenance import describe_device
 from kvfill.measure.engines.server import connector
 from tests.support.graphs import dispatcher_of, give_graphs
+from tests.support.groups import PLANS_WHOLE_MODEL
 from tests.support.sampling import note_sampling
 
 SAMPLED_TOKEN = 7
@@ -176,7 +177,8 @@ class Worker:
         )
         layout = config.cache_config.get_resolved_kv_cache_layout()
         tensors = allocate_kv_cache(cache, torch.device("cpu"), layout)
-        self._connector = ActiveKVConnector(config, tensors)
+        arguments = (cache, tensors, None) if PLANS_WHOLE_MODEL else (tensors,)
+        self._connector = ActiveKVConnector(config, *arguments)
 
     def execute_model(self, step):
         for name in step.finished_req_ids:

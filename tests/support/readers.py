@@ -5,6 +5,8 @@ Each takes a layer's `[pages, heads, slots, content]` and some rows, and gives f
 """
 
 import ast
+import dataclasses
+import inspect
 from pathlib import Path
 
 import torch
@@ -14,6 +16,7 @@ from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import 
     dequantize_to_dtype,
 )
 from vllm.utils.torch_utils import nvfp4_split_data_scale
+from vllm.v1 import kv_cache_interface
 
 FP8 = torch.float8_e4m3fn
 
@@ -95,7 +98,9 @@ def nvfp4_ds_mla(layer, rows):
 
 def flashinfer_nvfp4(swizzled):
     def read(layer, rows):
-        data, scales, order = _flashinfer_views()(layer, layer.shape[1] // 2)
+        views = _flashinfer_views()
+        sizes = layer.shape[1] // 2, layer.shape[3] * 16 // 9  # KV heads, and a head's channels
+        data, scales, order = views(layer, *sizes[: len(inspect.signature(views).parameters) - 1])
         sides = [part.view(torch.uint8)[rows] for part in (*data, *scales)]
         return _nvfp4_sides(
             *(side if order == "HND" else side.transpose(1, 2) for side in sides), swizzled
@@ -132,10 +137,21 @@ def _dequantize_nvfp4(data, scales):
 
 
 def _flashinfer_views():
-    """The backend's own function, without its module, which imports FlashInfer."""
-    path = Path(vllm.__file__).parent / "v1/attention/backends/flashinfer.py"
+    names = vars(kv_cache_interface) | {"fields": dataclasses.fields, "_KVPair": tuple}
+    names |= {"nvfp4_split_data_scale": nvfp4_split_data_scale}
+    wanted = "_nvfp4_kv_views", "NVFP4AttentionSpec"
+    return vllms_own("v1/attention/backends/flashinfer.py", wanted, names)["_nvfp4_kv_views"]
+
+
+def vllms_own(file, wanted, names=None):
+    """Some definitions of a file that only a GPU's libraries let one import."""
+    path = Path(vllm.__file__).parent / file
     tree = ast.parse(path.read_text())
-    tree.body = [node for node in tree.body if getattr(node, "name", None) == "_nvfp4_kv_views"]
-    names = {"torch": torch, "nvfp4_split_data_scale": nvfp4_split_data_scale, "_KVPair": tuple}
+    tree.body = [node for node in tree.body if _name_of(node) in wanted]
+    names = {"torch": torch, **(names or {})}
     exec(compile(tree, path, "exec"), names)
-    return names["_nvfp4_kv_views"]
+    return names
+
+
+def _name_of(node):
+    return ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else vars(node).get("name")

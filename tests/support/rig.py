@@ -111,7 +111,7 @@ class Rig:
             cache.num_gpu_blocks_override = reserved_blocks
             self._reservation = get_kv_cache_config_from_groups(config, built, reserved_blocks)
 
-        for_scheduler = kv_cache_utils.generate_scheduler_kv_cache_config([self.kv_cache_config])
+        for_scheduler = self._planned_for_scheduler()
         block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(for_scheduler, config)
         stats = {"log_stats", "collect_stats"} & set(inspect.signature(Scheduler).parameters)
         self.scheduler = (AsyncScheduler if async_scheduling else Scheduler)(
@@ -140,6 +140,16 @@ class Rig:
                 config, KVConnectorRole.WORKER, self.kv_cache_config
             )
             self.worker.register_kv_caches(self.caches)
+
+    def _planned_for_scheduler(self):
+        own = self.kv_cache_config
+        if not kv.PLANS_WHOLE_MODEL:
+            return kv_cache_utils.generate_scheduler_kv_cache_config([own])
+        # vLLM's planner sets these. It cannot be called here, since it would regroup the layers.
+        whole = [each.changed(on_this_worker=True).build(i) for i, each in enumerate(self.groups)]
+        own.global_kv_cache_groups = tuple(whole)
+        own.needs_kv_cache_zeroing = own.has_mamba_layers or own.has_mixed_precision_kv_cache
+        return dataclasses.replace(own, kv_cache_tensors=[], kv_cache_groups=whole)
 
     def allocate(self):
         layout, storage_per_layer, device = self._allocation

@@ -34,6 +34,7 @@ from kvfill.measure.engines.cards import Cards
 from kvfill.measure.engines.compat import (
     engine_core_of,
     kernels_already_registered,
+    logprobs_of,
     mend_cpu_rejection_sampler,
 )
 from kvfill.measure.engines.flags import EngineFlags, cause_of
@@ -190,11 +191,13 @@ class InProcessEngine:
         found: dict[str, list[Logprobs]] = {
             self._add(prompt, output_len, logprobs=count).request_id: [] for prompt in prompts
         }
-        for output in (output for step in self._steps() for output in step.outputs):
-            rows = zip(*output.new_logprobs[:2], strict=True) if output.new_logprobs else ()
-            for tokens, logprobs in itertools.islice(rows, len(output.new_token_ids)):
-                pairs = zip(tokens.tolist(), logprobs.tolist(), strict=True)
-                found[output.request_id].append({t: p for t, p in pairs if math.isfinite(p)})
+        for step in self._steps():
+            for index, output in enumerate(step.outputs):
+                given = logprobs_of(step, index)
+                rows = zip(*given[:2], strict=True) if given else ()
+                for tokens, logprobs in itertools.islice(rows, len(output.new_token_ids)):
+                    pairs = zip(tokens.tolist(), logprobs.tolist(), strict=True)
+                    found[output.request_id].append({t: p for t, p in pairs if math.isfinite(p)})
         return list(found.values())
 
     def caveats(self) -> list[Caveat]:

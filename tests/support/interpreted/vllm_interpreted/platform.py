@@ -45,7 +45,9 @@ class InterpretedPlatform(CpuPlatform):  # type: ignore[misc]
     def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> Any:
         # Every worker comes by here. The top-k kernel needs a loop index that is a tensor, and the
         # interpreter's is an int, so vLLM's torch version stands in.
-        vars(import_module("vllm.v1.sample.ops.topk_topp_sampler"))["HAS_TRITON"] = False
+        # So it does for the CPU's own op, which the borrowed library is too old to have.
+        sampler = vars(import_module("vllm.v1.sample.ops.topk_topp_sampler"))
+        sampler.update(HAS_TRITON=False, apply_top_k_top_p_cpu=sampler["apply_top_k_top_p_pytorch"])
         if selected_backend != AttentionBackendEnum.TRITON_ATTN:
             return super().get_attn_backend_cls(selected_backend, *args, **kwargs)
         # With one kernel block size, as FlashMLA has, vLLM splits every larger block.
