@@ -17,6 +17,8 @@ SCHEDULER := .envs/vllm-$(VLLM)
 INSTALL := PYTHONWARNINGS=ignore flock .envs/install.lock
 # An engine's threads wait for each other by spinning, so what runs beside it must give way.
 YIELD := nice -n 19
+# vLLM turns FlashInfer off unless the environment's `ninja` is on the path.
+activated = PATH="$(CURDIR)/$(1)/bin:$$PATH"
 # The writer and the recording format do not use vLLM, so one environment is enough for them.
 USES_VLLM := --ignore tests/engine --ignore tests/core/writer --ignore tests/core/recording
 
@@ -24,7 +26,7 @@ USES_VLLM := --ignore tests/engine --ignore tests/core/writer --ignore tests/cor
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo engine-latest gpu-check lint test test-engines test-engine test-engine-latest test-slow \
-	test-unit test-unit-latest test-scheduler
+	test-unit test-unit-latest test-scheduler test-newest
 
 demo: $(DEMO)/has-kvfill
 	$(DEMO)/bin/kvfill bench HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -43,14 +45,14 @@ test-engines:
 	$(MAKE) test-engine-latest
 
 test-engine: $(ENGINE)/has-tools
-	$(ENGINE)/bin/pytest -q tests/engine -m "not very_slow"
+	$(call activated,$(ENGINE)) pytest -q tests/engine -m "not very_slow"
 
 test-engine-latest: $(LATEST)/has-kvfill
-	$(LATEST)/bin/pytest -q tests/engine -m "not slow"
+	$(call activated,$(LATEST)) pytest -q tests/engine -m "not slow"
 
 test-slow: $(ENGINE)/has-tools $(LATEST)/has-kvfill
-	$(ENGINE)/bin/pytest -q tests/engine -m very_slow
-	$(LATEST)/bin/pytest -q tests/engine -m slow
+	$(call activated,$(ENGINE)) pytest -q tests/engine -m very_slow
+	$(call activated,$(LATEST)) pytest -q tests/engine -m slow
 
 test-unit: $(ENGINE)/has-tools
 	$(YIELD) $(ENGINE)/bin/pytest -q --ignore tests/engine tests examples
@@ -60,6 +62,11 @@ test-unit-latest: $(LATEST)/has-kvfill
 
 test-scheduler: $(SCHEDULER)/has-kvfill
 	VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= $(SCHEDULER)/bin/pytest -q $(USES_VLLM)
+
+# On whatever vLLM is newest today, so its environment is made anew each time.
+test-newest:
+	rm -f .envs/vllm-newest/has-vllm
+	$(MAKE) test-scheduler VLLM=newest
 
 # It builds no environment: $(PYTHON) needs only torch, Triton, numba and pytest. With kvfill and
 # vLLM too, it checks more.

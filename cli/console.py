@@ -69,6 +69,8 @@ class Screen:
         message = one_line(progress.message)
         self.result = progress.result or self.result
         if progress.caveat:
+            if progress.caveat.message in self.warnings:  # Each start of an engine says it again.
+                return
             self.warnings.add(progress.caveat.message)
         if progress.total is None:
             self._console.print(message, soft_wrap=True)

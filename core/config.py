@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from kvfill.errors import KVFillError
-from kvfill.plugins import Strategy, StrategyOptions
+from kvfill.plugins import RawStrategy, Strategy, StrategyOptions
 from kvfill.plugins.checks import blamed_on
 from kvfill.plugins.discovery import find_strategy
 from kvfill.plugins.options import validate
@@ -20,9 +20,9 @@ class ExtraConfig(StrategyOptions):
         "constant", description="A strategy's name, or an object with its `name` and options."
     )
     on_preempt: Literal["refill", "recompute"] = Field(
-        "refill",
-        description="Fill a preempted request again, or let the engine recompute it as it "
-        "would in production.",
+        "recompute",
+        description="Let the engine recompute a preempted request, as a decode instance does, or "
+        "fill it again.",
     )
     startup_fill: bool = Field(
         False, description="Fill the whole cache once, before serving. Synthetic strategies only."
@@ -45,8 +45,15 @@ class ExtraConfig(StrategyOptions):
 @dataclass(frozen=True)
 class FillConfig:
     strategy: Strategy
-    refill: bool = True
+    refill: bool = False
     startup_fill: bool = False
+
+    @property
+    def loads_only_finite_pages(self) -> bool:
+        """Whole ones. Of the bytes that a plugin brings ready-made, kvfill knows nothing."""
+        supplies_tokens = bool(self.strategy.fidelities())
+        is_checked = self.strategy.writes and not isinstance(self.strategy, RawStrategy)
+        return is_checked or not supplies_tokens
 
 
 def parse_config(extra_config: object) -> FillConfig:

@@ -31,8 +31,8 @@ STALL_SECONDS, PATIENT_STALL_SECONDS = 60.0, 600.0
 # What the client of a server holds at once. A stream takes a descriptor and a port, and a prompt
 # token about seven bytes.
 MAX_STREAMS, MAX_PROMPT_TOKENS = 1 << 14, 1 << 28
-# A GPU under load takes a while to reach its power limit. So a point's runs there are thrown away
-# for this long, and then timed for this long.
+# A GPU under load takes a while to reach its power limit. So a step there counts after this long
+# under load, and a point is timed for this long.
 SETTLING_SECONDS, TIMED_SECONDS = 2.0, 2.0
 # To that end no run is added after this long, and an output grows by at most this of its context.
 MAX_SECONDS_TO_SETTLE, MAX_GROWTH_TO_SETTLE = 10.0, 0.04

@@ -10,9 +10,10 @@ def __getattr__(name: str) -> Any:
     # Some models admit a connector only under the built-in one's name.
     if name not in ("KVFillConnector", "DecodeBenchConnector"):
         raise AttributeError(f"module 'kvfill' has no attribute {name!r}")
-    from kvfill.core.vllm.requirement import require_vllm
+    from kvfill.core.vllm.features import CONNECTOR
+    from kvfill.core.vllm.requirement import require
 
-    require_vllm()
+    require(CONNECTOR)
     from kvfill.core.vllm.connector import KVFillConnector
 
     return KVFillConnector

@@ -55,7 +55,7 @@ class ReplayStrategy(Strategy):
             ge=0,
             le=1 << 20,
             description="The most that a device keeps of the recording. Stitched contexts are "
-            "copied from a quarter of it.",
+            "copied from an eighth of it.",
         )
         pinned_mib: int = Field(
             4096,

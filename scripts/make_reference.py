@@ -20,6 +20,7 @@ PAGE = Path(__file__).parents[1] / "docs/reference.md"
 GLOSSARY = Path(__file__).with_name("glossary.md")
 # The kinds that have no words of their own.
 PASSED_ON = {
+    "untested_vllm": "The installed vLLM is newer than any that kvfill is tested on.",
     "connector": "A warning of the connector or of a strategy, in its own words.",
     "earlier_release": "A warning from the file of a release that had no kinds.",
 }
@@ -81,7 +82,7 @@ def _caveats() -> Iterator[str]:
 
 
 def _words(kind: caveats.Kind) -> str:
-    if kind.value == "{warning}":
+    if kind.kind in PASSED_ON:
         return PASSED_ON[kind.kind]
     words = re.sub(r"\{(\w+)[^}]*\}", lambda field: f"*{field[1].replace('_', ' ')}*", kind.value)
     return words if words.endswith(".") or not words[0].islower() else f"*Somewhere*, {words}."

@@ -53,6 +53,8 @@ MAY_USE_THE_CONNECTOR = (
     "measure/engines/server",
     "measure/fills",
     "measure/explain",
+    "measure/jobs",
+    "cli",
 )
 # Each part of measure/ imports only those after it.
 MEASURE_ORDER = [

@@ -1,17 +1,22 @@
-"""Validate a connector config or a file of prompts, without loading a model."""
+"""Validate a connector config or a file of prompts, or list what works with this vLLM."""
 
 import json
+import os
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from kvfill.cli.prompt_arguments import PROMPTS_HELP, add_format_arguments
+from kvfill.core.vllm.requirement import NEWEST, TESTED, installed_version, untested_notice
 from kvfill.errors import KVFillError
+from kvfill.measure.engines.features import FEATURES
 from kvfill.measure.prompts.files import read_prompt_file
 from kvfill.measure.prompts.options import PromptOptions
-from kvfill.text import one_line, parse_json
+from kvfill.text import counted, one_line, parse_json
 
 EXTRA = "kv_connector_extra_config"
 MODULE = "kv_connector_module_path"
@@ -25,7 +30,7 @@ OUR_MODULES = ("kvfill", "kvfill.core.vllm.connector")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    subject = parser.add_mutually_exclusive_group(required=True)
+    subject = parser.add_mutually_exclusive_group()
     subject.add_argument(
         "config",
         nargs="?",
@@ -40,9 +45,30 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if args.prompts:
         _check_prompts(args)
+    elif args.config is None:
+        _check_vllm(args.json)
     else:
         config = json.dumps(_transfer_config(args.config), default=str)
         print(config if args.json else f"--kv-transfer-config {shlex.quote(config)}")
+
+
+def _check_vllm(as_json: bool) -> None:
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # Importing it would log into the list.
+    if (version := installed_version()) is None:
+        raise KVFillError(
+            f"vLLM is not installed, so only what starts no engine works, such as --url; {TESTED}"
+        )
+    lacking = {feature.what: list(dict.fromkeys(feature.lacks())) for feature in FEATURES}
+    if as_json:
+        listed = [{"feature": what, "lacks": names} for what, names in lacking.items()]
+        print(json.dumps({"vllm": version, "newest_tested": NEWEST, "features": listed}))
+    else:
+        print(untested_notice() or f"This is vLLM {version}, and {TESTED}.")
+        for what, names in lacking.items():
+            cause = f": vLLM lacks {', '.join(names)}" if names else ""
+            print(f"{'BROKEN' if names else 'works':<7}{one_line(what + cause)}")
+    if broken := sum(map(bool, lacking.values())):
+        raise KVFillError(f"{counted(broken, 'feature')} cannot work with vLLM {version}")
 
 
 def _check_prompts(args: Namespace) -> None:
@@ -87,7 +113,7 @@ def _check_connector(config: dict[str, Any], engine_args: dict[str, Any]) -> boo
     from kvfill.plugins.options import unknown_key
 
     for key in config:
-        if key not in TRANSFER_KEYS:
+        if key not in TRANSFER_KEYS and key not in _keys_of_the_installed_vllm():
             raise KVFillError(f"--kv-transfer-config: {unknown_key(key, TRANSFER_KEYS)}")
     if config.get("kv_role") not in ROLES:
         raise KVFillError(
@@ -109,6 +135,12 @@ def _check_connector(config: dict[str, Any], engine_args: dict[str, Any]) -> boo
             preflight(recording, engine_args)
         return True
     return False
+
+
+def _keys_of_the_installed_vllm() -> list[str]:
+    if installed_version() is None:
+        return []
+    return [each.name for each in fields(import_module("vllm.config").KVTransferConfig)]
 
 
 def _object(value: object, what: str) -> dict[str, Any]:

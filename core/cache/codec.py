@@ -24,6 +24,7 @@ FormatName = Literal[
     "mxfp4_mla",
     "indexer",
     "indexer_fp4",
+    "indexer_nvfp4",
     "nvfp4",
     "nvfp4_by_token",
     "nvfp4_swizzled",
@@ -188,6 +189,8 @@ class Codec:
                 return Record([section], [[DATA], [SCALES]])
             case "indexer_fp4":
                 return Record([Section(channels, FP4, 32, "ue8m0")], [[DATA], [SCALES]])
+            case "indexer_nvfp4":
+                return Record([Section(channels, FP4, 16, "e4m3")], [[DATA], [SCALES]])
             case "nvfp4" | "nvfp4_by_token" | "nvfp4_swizzled" | "nvfp4_by_head":
                 sides = [Section(keys, FP4, 16, "e4m3"), Section(values, FP4, 16, "e4m3")]
                 if self.format in ("nvfp4_swizzled", "nvfp4_by_head"):

@@ -22,6 +22,8 @@ COMMON_ORDER_BACKENDS = frozenset(
     | {"TRITON_MLA", "FLASH_ATTN_MLA_SPARSE", "FLASH_ATTN_MLA_SPARSE_FA4", "FLASHMLA_SPARSE"}
     | {"FLASHINFER_MLA_SPARSE", "FLASHINFER_MLA_SPARSE_SM90", "FLASHINFER_MLA_SPARSE_SM120"}
 )
+# What a layer's description says of its bytes only once there is a codec for them.
+CODEC_FIELDS = {"shape", "dtype", "format", "key_channels", "value_channels", "keeps_order"}
 
 
 class PageFormat(BaseModel):

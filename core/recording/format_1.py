@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from kvfill.core.cache.page_format import PageFormat
 
-CODEC_FIELDS = ("shape", "dtype", "format", "key_channels", "value_channels")
 FNUZ = "float8_e4m3fnuz"
 # Keys of an engine's identity, and what goes unnoticed without each.
 NOT_IN_FORMAT_1 = {
@@ -22,8 +21,6 @@ def as_format_2(
 ) -> PageFormat:
     """The recorded layer, with what format 1 could not know taken from the engine's own."""
     unknown = ["keeps_order"]
-    if recorded.format == "opaque":
-        unknown += CODEC_FIELDS
     # On MI300 it gave DeepSeek V4's compressed cache the fp8 type of the window cache.
     on_mi300 = any(layer.dtype == FNUZ for layer in engine)
     if (recorded.format, recorded.dtype) == ("ds_mla_v4", FNUZ) and on_mi300:

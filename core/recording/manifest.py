@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from kvfill.core.cache.page_format import Count, PageFormat
+from kvfill.core.cache.page_format import CODEC_FIELDS, Count, PageFormat
 from kvfill.core.recording import format_1
 from kvfill.core.recording.errors import RecordingError
 from kvfill.core.recording.format_1 import NOT_IN_FORMAT_1
@@ -130,6 +130,8 @@ class Manifest(_Record):
                 differences = [f"layer {name} is absent in the recording and present here"]
             else:
                 theirs = recorded[name].page_format
+                if theirs.format == "opaque":  # A later release may have a codec for these bytes.
+                    theirs = theirs.model_copy(update=layer.model_dump(include=CODEC_FIELDS))
                 if self.version == 1:
                     theirs = format_1.as_format_2(theirs, layer, layers.values())
                 elif theirs.has_common_order and layer.has_common_order:

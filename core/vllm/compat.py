@@ -8,20 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
-from vllm.model_executor.layers import rotary_embedding
+from vllm.third_party import pynvml
 from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
 from vllm.utils.torch_utils import available_cpu_count
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvfill.core.cache.resolver import Group, GroupKind
 from kvfill.core.fill.replay.spare import SpareResources
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
+    from vllm.v1.kv_cache_interface import KVCacheSpec
     from vllm.v1.request import Request
 
 # Without this hook, the only sign of a sleep is that the scheduler is told to reset its cache.
 WORKERS_HEAR_OF_WAKING = hasattr(KVConnectorBase_V1, "restore_kv_caches")
+# In the blocks that an admission needs. No name tells that, but this field came with it.
+COUNTS_A_LOADED_STATES_BLOCK = hasattr(KVCacheConfig, "global_kv_cache_groups")
 
 # By the name of a group's manager or, where groups name none, of its spec, less that last word.
 KINDS: dict[str, GroupKind] = {
@@ -140,12 +143,23 @@ def _knows_every_spec(group: Any, vllm_config: VllmConfig, kv_cache_config: KVCa
 def spare_resources(vllm_config: VllmConfig) -> SpareResources:
     """Within a container's limits, which the workers on one machine share."""
     parallel = vllm_config.parallel_config
+    known_workers = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
     return SpareResources(
         _unbudgeted_share(vllm_config),
-        workers_on_host=parallel.local_world_size * max(1, parallel.data_parallel_size_local),
+        # A dense model's ranks, and those behind a load balancer, are each told they are alone.
+        workers_on_host=max(known_workers, _gpus_on_host()),
         host_memory_limit=get_cgroup_memory_limit(),
         host_cpus=available_cpu_count(),
     )
+
+
+def _gpus_on_host() -> int:
+    """NVML also counts those that CUDA_VISIBLE_DEVICES hides from this process."""
+    try:
+        pynvml.nvmlInit()
+        return int(pynvml.nvmlDeviceGetCount())
+    except pynvml.NVMLError:
+        return torch.accelerator.device_count()
 
 
 def _unbudgeted_share(vllm_config: VllmConfig) -> float:
@@ -179,7 +193,18 @@ def refuses_external_kv(request: Request) -> bool:
 
 def rotary_modules() -> list[torch.nn.Module]:
     """All that vLLM has built in this process, a drafter's and a skipped vision tower's too."""
+    from vllm.model_executor.layers import rotary_embedding
+
     return list(rotary_embedding._ROPE_DICT.values())
+
+
+def routing_strategies() -> dict[str, Any]:
+    """Those of vLLM's simulated router. 0.32 has no call that returns one."""
+    from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import (
+        RoutingSimulator,
+    )
+
+    return dict(RoutingSimulator._routing_strategies)
 
 
 def kv_scales(attention: Any) -> list[float] | None:

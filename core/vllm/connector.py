@@ -11,13 +11,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvfill.core.config import FillConfig, parse_config
-from kvfill.core.vllm.compat import spare_resources
+from kvfill.core.vllm.compat import describe_groups, spare_resources
+from kvfill.core.vllm.features import HYBRID_PREFIXES, REPLAY
+from kvfill.core.vllm.hybrid_hits import leave_something_to_fill
 from kvfill.core.vllm.layers import KVCaches, resolve_groups
 from kvfill.core.vllm.metrics import FillPromMetrics, FillStats
 from kvfill.core.vllm.realism import advice_on_synthetic_kv
+from kvfill.core.vllm.requirement import naming_an_untested_vllm, require, untested_notice
 from kvfill.core.vllm.scheduler import ConnectorScheduler, FillMetadata
 from kvfill.core.vllm.worker import ConnectorWorker
-from kvfill.log import logger
+from kvfill.log import FOR_SERVERS, logger
+from kvfill.plugins import ReplayStrategy
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -31,6 +35,7 @@ if TYPE_CHECKING:
 class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
     """Tells the scheduler that a prompt is already computed, and fills its KV blocks."""
 
+    @naming_an_untested_vllm
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
@@ -40,10 +45,15 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = ConnectorScheduler(self._config, vllm_config, kv_cache_config)
             self.advise_on_strategy()
+            if notice := untested_notice():
+                logger.warning("%s", notice, extra=FOR_SERVERS)
 
     @classmethod
-    def read_config(cls, extra_config: object) -> FillConfig:
-        return parse_config(extra_config)
+    def read_config(cls, extra_config: Any) -> FillConfig:
+        config = parse_config(extra_config)
+        if isinstance(config.strategy, ReplayStrategy):
+            require(REPLAY)
+        return config
 
     def advise_on_strategy(self) -> None:
         is_synthetic = "synthetic" in self._config.strategy.fidelities()
@@ -62,18 +72,29 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
         cls.read_config(extra_config)
         return False
 
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        """On ROCm, some kernels are used only then."""
+        return cls.read_config(kv_transfer_config.kv_connector_extra_config).loads_only_finite_pages
+
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        return True
+
     @property
     def requires_kv_delivery(self) -> bool:
         return False
 
     # The scheduler's calls
 
+    @naming_an_untested_vllm
     def on_new_request(self, request: Request) -> None:
         self._scheduler.on_new_request(request)
 
     def may_load_async(self, request: Request) -> bool:
         return False  # The default goes by what a client sent.
 
+    @naming_an_untested_vllm
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int, bool]:
@@ -82,14 +103,17 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         return tuple(self._kv_cache_config.transfer_group_ids)
 
+    @naming_an_untested_vllm
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         self._scheduler.update_state_after_alloc(request, blocks, num_external_tokens)
 
+    @naming_an_untested_vllm
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> FillMetadata:
         return self._scheduler.build_connector_meta(scheduler_output)
 
+    @naming_an_untested_vllm
     def request_finished(
         self, request: Request, block_ids: object
     ) -> tuple[bool, dict[str, Any] | None]:
@@ -104,12 +128,20 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.reset_cache()
         return True
 
+    @naming_an_untested_vllm
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler.bind(kv_cache_manager)
+        groups = describe_groups(self._vllm_config, self._kv_cache_config)
+        if kv_cache_manager.enable_caching and any(group.kind == "state" for group in groups):
+            require(HYBRID_PREFIXES)
+            leave_something_to_fill(
+                kv_cache_manager, groups, lambda request: self._scheduler.offered_tokens(request)
+            )
 
     # The workers' calls
 
+    @naming_an_untested_vllm
     def register_kv_caches(self, kv_caches: KVCaches) -> None:
         self._groups = resolve_groups(self._vllm_config, self._kv_cache_config, kv_caches)
         self._spare = spare_resources(self._vllm_config)
@@ -125,6 +157,7 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
         if connector_metadata.redo_startup_fill:
             self.restore_kv_caches()
 
+    @naming_an_untested_vllm
     def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:
         assert self._worker is not None, "vLLM registers the caches before the first step"
         self._worker.fill(self._get_connector_metadata().plans)

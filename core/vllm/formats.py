@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # An indexer's spec counts a key's 128 channels and their scales as so many bytes of head size.
 FP8_INDEXER_BYTES, FP4_INDEXER_BYTES = 128 + 4, 64 + 4
+NEMOTRON_INDEXER = "NEMOTRON_SHORTCUT_SDSA_INDEXER"
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,9 @@ class AttentionFormats:
         spec = self.spec
         if (spec.dtype, spec.num_kv_heads, spec.head_size_v) != (torch.uint8, 1, 0):
             return None
+        if self.backend == NEMOTRON_INDEXER:
+            codecs = Codec("indexer_nvfp4", FP4, 128), Codec("plain", torch.bfloat16, 128)
+            return next((each for each in codecs if sum(each.record_bytes) == spec.head_size), None)
         if spec.head_size == FP8_INDEXER_BYTES:
             return Codec("indexer", _platform_fp8(), 128)
         return Codec("indexer_fp4", FP4, 128) if spec.head_size == FP4_INDEXER_BYTES else None
@@ -127,7 +131,8 @@ class AttentionFormats:
             return None  # Under the same spec, its kernels lay a page out in a way of their own.
         # FlashInfer's FA2 kernels read V's scales in order, and all the others swizzled.
         linear = getattr(getattr(self.module, "impl", None), "nvfp4_fa2", False)
-        if view[0].transpose(0, 1).is_contiguous():
+        # A page with one slot for both sides is in either order at once.
+        if view.shape[1] > 1 and view[0].transpose(0, 1).is_contiguous():
             return "nvfp4_by_token" if linear else None
         if not view[0].is_contiguous():
             return None

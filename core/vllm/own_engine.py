@@ -6,8 +6,10 @@ So one engine start serves a whole comparison, and its runs can be interleaved.
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
@@ -15,8 +17,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 import torch
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
 from kvfill.core.config import FillConfig
 from kvfill.core.recording.manifest import PageFile, RankLayers
@@ -28,7 +30,7 @@ from kvfill.core.vllm.recorder import Chunk, PromptRecorder, chunk_of, recorded_
 from kvfill.core.vllm.scheduler import ConnectorScheduler, FillMetadata
 from kvfill.core.vllm.worker import ConnectorWorker
 from kvfill.errors import KVFillError
-from kvfill.log import WarningCollector
+from kvfill.log import WarningCollector, logger
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
     from vllm.v1.worker.worker_base import WorkerBase
 
 Value = TypeVar("Value")
+# The key of the extra config that holds the --kv-transfer-config of the user's recipe.
+REPLACES = "replaces"
 
 
 @dataclass
@@ -65,8 +69,25 @@ class OwnEngineConnector(KVFillConnector):
         super().__init__(vllm_config, role, kv_cache_config)
 
     @classmethod
-    def read_config(cls, extra_config: object) -> FillConfig:
-        return parse_config_or_prefill(extra_config)
+    def read_config(cls, extra_config: Any) -> FillConfig:
+        return parse_config_or_prefill({k: v for k, v in extra_config.items() if k != REPLACES})
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        connector, transfer = _replaced(vllm_config.kv_transfer_config)
+        if connector is None:
+            return None
+        theirs = copy.copy(vllm_config)
+        theirs.kv_transfer_config = transfer
+        return cast(str | None, connector.get_required_kvcache_layout(theirs))
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        """The deployment would not have the kernels that its own connector turns off."""
+        connector, transfer = _replaced(kv_transfer_config)
+        if transfer and not (connector and connector.only_restores_canonical_kv(transfer)):
+            return False
+        return super().only_restores_canonical_kv(kv_transfer_config)
 
     def advise_on_strategy(self) -> None:
         """A measurement's result has advice of its own."""
@@ -74,9 +95,10 @@ class OwnEngineConnector(KVFillConnector):
     def set_strategy(self, choice: object) -> None:
         """Each strategy is started once, however often it is chosen."""
         key = json.dumps(choice)
+        extra = {**self._kv_transfer_config.kv_connector_extra_config, "strategy": choice}
         if self.role == KVConnectorRole.SCHEDULER:
             if key not in self._schedulers:
-                config = self.read_config({"strategy": choice})
+                config = self.read_config(extra)
                 self._schedulers[key] = ConnectorScheduler(
                     config, self._vllm_config, self._kv_cache_config
                 )
@@ -84,7 +106,7 @@ class OwnEngineConnector(KVFillConnector):
             self._scheduler.bind(self._kv_cache_manager)
         else:
             if key not in self._workers:
-                config = self.read_config({"strategy": choice})
+                config = self.read_config(extra)
                 self._workers[key] = ConnectorWorker(
                     config, self._vllm_config, self._groups, self._spare
                 )
@@ -120,14 +142,14 @@ class OwnEngineConnector(KVFillConnector):
 
     def bind_connector_metadata(self, connector_metadata: FillMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
-        if self._recorder and (chunk := getattr(connector_metadata, "chunk", None)):
-            with gpu_sync_allowed():
+        if self._recorder and (chunk := _chunk_in(connector_metadata)):
+            with _waiting_for_the_device():
                 self._recorder.clear_new_blocks(chunk)
 
     def wait_for_save(self) -> None:
         # Not `save_kv_layer`: recurrent layers and CUDA graphs never call it.
-        if self._recorder and (chunk := getattr(self._connector_metadata, "chunk", None)):
-            with gpu_sync_allowed():  # Recording cannot help waiting for the device.
+        if self._recorder and (chunk := _chunk_in(self._connector_metadata)):
+            with _waiting_for_the_device():
                 self._recorder.save(chunk)
 
 
@@ -135,13 +157,46 @@ class OwnEngineConnector(KVFillConnector):
 DecodeBenchConnector = OwnEngineConnector
 
 
-def own_engine_transfer_config(strategy: object) -> KVTransferConfig:
-    return KVTransferConfig(
-        kv_connector="DecodeBenchConnector",
-        kv_connector_module_path=__name__,
-        kv_role="kv_both",
-        kv_connector_extra_config={"strategy": strategy},
-    )
+def _chunk_in(metadata: FillMetadata | None) -> Chunk | None:
+    return metadata.chunk if isinstance(metadata, RecordingMetadata) else None
+
+
+def _waiting_for_the_device() -> AbstractContextManager[object]:
+    """Recording cannot help that, and vLLM may have been told to forbid it."""
+    from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+
+    return cast(AbstractContextManager[object], gpu_sync_allowed())
+
+
+def _replaced(ours: KVTransferConfig) -> tuple[Any, KVTransferConfig | None]:
+    """The class of the recipe's own connector, if that is installed here, and its config."""
+    if not (given := ours.kv_connector_extra_config.get(REPLACES)):
+        return None, None
+    transfer = KVTransferConfig(**given)
+    try:
+        return KVConnectorFactory.get_connector_class(transfer), transfer
+    except (ImportError, AttributeError, ValueError) as error:
+        logger.warning(
+            "The connector %s cannot be loaded here, so it cannot say which cache layout it needs "
+            "(%s). VLLM_KV_CACHE_LAYOUT sets one.",
+            transfer.kv_connector,
+            error,
+        )
+        return None, transfer
+
+
+def own_connector(outermost: KVConnectorBase_V1 | None = None) -> OwnEngineConnector:
+    """By default this worker's. For HiSparse, vLLM puts it into a `MultiConnector`."""
+    found = outermost or get_kv_transfer_group()
+    if isinstance(found, OwnEngineConnector):
+        return found
+    return next(each for each in found.sub_connectors if isinstance(each, OwnEngineConnector))
+
+
+def own_counts(stats: Mapping[str, Any]) -> Mapping[str, float]:
+    """A `MultiConnector` has each child's stats under the name of its class."""
+    counts: Mapping[str, Any] = stats.get(OwnEngineConnector.__name__, stats)
+    return {name: count for name, count in counts.items() if not isinstance(count, Mapping)}
 
 
 @dataclass(frozen=True)
@@ -160,6 +215,6 @@ class Reply(Generic[Value]):
 def call_connector(worker: WorkerBase, call: Callable[[OwnEngineConnector], Value]) -> Reply[Value]:
     """Runs in a worker."""
     try:
-        return Reply(call(get_kv_transfer_group()))
+        return Reply(call(own_connector()))
     except KVFillError as error:
         return Reply(error=error)

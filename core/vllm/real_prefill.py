@@ -1,5 +1,7 @@
 """A real prefill as a strategy, which the commands offer and a server does not."""
 
+from collections.abc import Mapping
+
 from kvfill.core.config import FillConfig, parse_config
 from kvfill.plugins import Fidelity, Offer, Request, Strategy, StrategyOptions
 from kvfill.plugins.discovery import PREFILL
@@ -18,7 +20,7 @@ class RealPrefill(Strategy):
         return Offer(0)
 
 
-def parse_config_or_prefill(extra_config: object) -> FillConfig:
-    if extra_config == {"strategy": PREFILL}:
+def parse_config_or_prefill(extra_config: Mapping[str, object]) -> FillConfig:
+    if extra_config.get("strategy") == PREFILL:
         return FillConfig(RealPrefill(StrategyOptions()))
     return parse_config(extra_config)

@@ -65,6 +65,13 @@ class ConnectorScheduler:
         self.requests: dict[str, RequestState] = {}
         self._config = config
         groups = compat.describe_groups(vllm_config, kv_cache_config)
+        for group in groups:
+            if group.unknown_kind and not group.skipped:
+                self.accounting.warn_once(
+                    f"KV group {group.index} has a {group.unknown_kind}, which kvfill does not "
+                    f"know. It is filled as a group of the kind {group.kind!r}: check that with "
+                    "`kvfill compare`."
+                )
         self._groups = filled_for_each_request(config, groups)
         self._has_state = any(not group.is_positional for group in self._groups)
         self._num_state_groups = sum(group.kind == "state" for group in groups)
@@ -86,7 +93,7 @@ class ConnectorScheduler:
 
     def bind(self, manager: KVCacheManager) -> None:
         self._block_pool = manager.block_pool
-        if manager.enable_caching:
+        if manager.enable_caching and not compat.COUNTS_A_LOADED_STATES_BLOCK:
             # When a load ends on a block boundary, vLLM takes two blocks for each recurrent group
             # after checking for one, and dies if the second is not there.
             manager.watermark_blocks = max(manager.watermark_blocks, self._num_state_groups)
@@ -108,6 +115,11 @@ class ConnectorScheduler:
         if self._num_offered_tokens(state) and request not in self._holds:
             self._hold(request, state)
         return self._num_offered_tokens(state)
+
+    def offered_tokens(self, request: Request) -> int:
+        """From the request's start, whatever the prefix cache holds."""
+        state = self._state_of(request)
+        return state.offer.tokens if self._would_fill(state) else 0
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
@@ -160,10 +172,13 @@ class ConnectorScheduler:
         if self._config.startup_fill and not (compat.WORKERS_HEAR_OF_WAKING or blocks_in_use):
             self._redo_startup_fill = True
 
+    def _would_fill(self, state: RequestState) -> bool:
+        return self._config.refill or not state.was_admitted
+
     def _num_offered_tokens(self, state: RequestState) -> int:
-        if state.was_admitted and not self._config.refill:
-            return 0
-        return max(0, state.offer.tokens - state.num_cached_tokens)
+        return (
+            max(0, state.offer.tokens - state.num_cached_tokens) if self._would_fill(state) else 0
+        )
 
     def _state_of(self, request: Request) -> RequestState:
         state = self.requests.get(request.request_id)

@@ -4,6 +4,7 @@ from kvfill.measure.caveats import Kind
 
 
 class EngineKind(Kind):
+    UNTESTED_VLLM = "{notice}"
     FORCED_ACCEPTANCE = (
         "vLLM forces an acceptance length of {length:.3g}, whatever the cache holds."
     )

@@ -13,6 +13,10 @@ class TimingKind(Kind):
     FEW_STEPS_FOR_PERCENTILE = (
         "p{percentile:g} needs {needed} timed steps, and {points} had fewer: raise --output-len."
     )
+    RESTED_GPU = (
+        "the GPU rested between runs that were too short to bring it back to its power limit, so "
+        "its clock may be higher than under steady load: raise --output-len"
+    )
     NOISY = "Noisy at {points}: the 95% interval is not within {limit:g}%; {remedy}."
     UNEVEN_STEPS = (
         "Steps are uneven at {points}: at batch {batch}, the mean time for a token is {mean:.3g} "

@@ -16,7 +16,7 @@ WATCH_SECONDS = 0.1
 
 class Reading(NamedTuple):
     clock_mhz: float
-    power_w: float  # Most cards give a mean over the last second.
+    power_w: float
 
 
 class Cards:
@@ -36,7 +36,12 @@ class Cards:
         for handle in self._handles:
             with suppress(nvml().NVMLError):
                 clock_mhz = nvml().nvmlDeviceGetClockInfo(handle, nvml().NVML_CLOCK_SM)
-                readings.append(Reading(clock_mhz, nvml().nvmlDeviceGetPowerUsage(handle) / 1000))
+                # NVML's plain call gives a mean over a second, with the idle time before the run.
+                (power,) = nvml().nvmlDeviceGetFieldValues(
+                    handle, [nvml().NVML_FI_DEV_POWER_INSTANT]
+                )
+                if power.nvmlReturn == nvml().NVML_SUCCESS:
+                    readings.append(Reading(clock_mhz, power.value.uiVal / 1000))
         return min(readings, default=None)
 
     @contextmanager

@@ -4,8 +4,10 @@ import asyncio
 import copy
 from typing import Any
 
+from kvfill.core.vllm.requirement import require
 from kvfill.errors import KVFillError
 from kvfill.measure.engines.compat import online_renderer
+from kvfill.measure.engines.features import CHATS
 from kvfill.measure.engines.flags import EngineFlags
 
 # The server's flags that change a chat's tokens, beside the template and its arguments.
@@ -15,6 +17,7 @@ TOOLS_OPTION = "exclude_tools_when_tool_choice_none"
 
 class ChatRenderer:
     def __init__(self, flags: EngineFlags) -> None:
+        require(CHATS)
         from vllm.config import VllmConfig
         from vllm.renderers import renderer_from_config
 

@@ -7,12 +7,12 @@ import importlib.util
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import torch
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import KVTransferConfig, ModelConfig, VllmConfig
     from vllm.engine.arg_utils import EngineArgs
     from vllm.renderers import BaseRenderer
     from vllm.renderers.online_renderer import OnlineRenderer
@@ -74,6 +74,15 @@ def online_renderer(
     online = OnlineRenderer(model_config, renderer, **template, **options)
     content_format = online.chat_template_content_format
     return online, (online.chat_template, content_format, online.default_chat_template_kwargs)
+
+
+def with_offloading(args: EngineArgs) -> KVTransferConfig:
+    """The connector that vLLM sets for --kv-offloading-size, in the place of any other."""
+    from vllm.config import VllmConfig
+
+    config = SimpleNamespace(cache_config=args, kv_transfer_config=args.kv_transfer_config)
+    VllmConfig._post_init_kv_transfer_config(config)
+    return config.kv_transfer_config
 
 
 def towers_of(model: torch.nn.Module) -> tuple[str, ...]:

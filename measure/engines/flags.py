@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from kvfill.core.vllm import plugin
 from kvfill.core.vllm.realism import why_values_matter
-from kvfill.core.vllm.requirement import require_vllm
+from kvfill.core.vllm.requirement import require
 from kvfill.errors import KVFillError
-from kvfill.measure.engines.compat import given_graph_flag
+from kvfill.measure.engines.compat import given_graph_flag, with_offloading
+from kvfill.measure.engines.features import FORCED_ROUTING, OFFLOADING, OWN_ENGINE, TEXT
 from kvfill.measure.engines.serve_flags import parse_serve_flags
 from kvfill.text import first_problem
 
@@ -55,7 +57,7 @@ class EngineFlags:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         if model and model.startswith((".", "/", "~")) and not Path(model).exists():
             raise KVFillError(f"cannot load the model {model!r}: there is no such folder")
-        require_vllm()
+        require(OWN_ENGINE)
         from vllm.engine.arg_utils import AsyncEngineArgs
         from vllm.renderers.chat_utils import load_chat_template
 
@@ -100,6 +102,7 @@ class EngineFlags:
             self.model_config: ModelConfig = self.args.create_model_config()
         except Exception as error:
             raise KVFillError(f"cannot load the model {self.model!r}: {cause_of(error)}") from error
+        self._mend_forced_routing()
 
     @property
     def speculates(self) -> bool:
@@ -133,14 +136,26 @@ class EngineFlags:
         if not (is_meaningless and can_simulate_routing()) or ROUTING_VARIABLE in os.environ:
             return False
         os.environ[ROUTING_VARIABLE] = EVEN_ROUTING
+        self._mend_forced_routing()
         return True
+
+    def _mend_forced_routing(self) -> None:
+        """Whoever forced it. kvfill's plugin does so in each process, this one included."""
+        if not (self.model_config.is_moe and os.environ.get(ROUTING_VARIABLE)):
+            return
+        require(FORCED_ROUTING)
+        os.environ[plugin.MENDS_ROUTING_VARIABLE] = "1"
+        if "VLLM_PLUGINS" in os.environ:
+            os.environ["VLLM_PLUGINS"] += ",kvfill"
+        plugin.register()
 
     def _take_connector(self) -> dict[str, Any] | None:
         """The --kv-transfer-config that was given or implied, which the engine then lacks."""
-        transfer, offloads = self.args.kv_transfer_config, self.args.kv_offloading_size is not None
+        transfer = self.args.kv_transfer_config
+        if self.args.kv_offloading_size is not None:
+            require(OFFLOADING)
+            transfer = with_offloading(self.args)
         self.args.kv_transfer_config = self.args.kv_offloading_size = None
-        if offloads:  # vLLM puts that connector in the place of any other.
-            return {"kv_connector": "of --kv-offloading-size"}
         return None if transfer is None else dict(vars(transfer))
 
     def _drop_data_parallel(self) -> None:
@@ -165,6 +180,7 @@ class EngineFlags:
 
     @cached_property
     def tokenizer(self) -> TokenizerLike:
+        require(TEXT)
         from vllm.tokenizers import cached_tokenizer_from_config
 
         try:

@@ -8,6 +8,25 @@ from kvfill.measure.config import StrategyChoice
 EXTRA = "kv_connector_extra_config"
 
 
+def own_transfer_config(
+    recipe: Mapping[str, Any] | None, module: str, strategy: object
+) -> dict[str, Any]:
+    """For an engine that kvfill starts, with the connector in `module`."""
+    from kvfill.core.vllm.own_engine import REPLACES
+
+    extra: dict[str, Any] = {"strategy": strategy}
+    if recipe and recipe["kv_connector"]:
+        extra[REPLACES] = dict(recipe)
+        for connector in filter(_is_ours, _connectors(recipe)):
+            extra |= {k: v for k, v in (connector.get(EXTRA) or {}).items() if k == "on_preempt"}
+    return {
+        "kv_connector": "DecodeBenchConnector",  # Some models admit no other name.
+        "kv_connector_module_path": module,
+        "kv_role": (recipe or {}).get("kv_role") or "kv_both",
+        EXTRA: extra,
+    }
+
+
 def strategy_of(transfer: Mapping[str, Any]) -> StrategyChoice | None:
     """The strategy that a server would fill with. None unless the connector is kvfill's."""
     from kvfill.core.config import describe_strategy, parse_config

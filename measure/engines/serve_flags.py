@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+from kvfill.core.vllm.requirement import require
 from kvfill.errors import KVFillError
 from kvfill.measure.engines.compat import flags_of
+from kvfill.measure.engines.features import FRONT_END_FLAGS
 from kvfill.text import read_text
 
 if TYPE_CHECKING:
@@ -62,6 +64,7 @@ def parse_serve_flags(
     chat = Namespace(chat_template=None, default_chat_template_kwargs=None)
     front_end: list[Option] = []
     if others:  # Importing the server takes seconds.
+        require(FRONT_END_FLAGS)
         from vllm.entrypoints.cli.serve import make_arg_parser
 
         server = make_arg_parser(_new_parser())

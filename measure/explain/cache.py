@@ -83,7 +83,7 @@ def cache_of(
     model: Module, config: VllmConfig, kv_cache_config: KVCacheConfig, once: Collection[str] = ()
 ) -> Cache:
     """A layer that shares another's KV reads it again, so it counts too."""
-    if getattr(config.attention_config, "hisparse_config", None):
+    if config.attention_config.hisparse_config:
         raise Uncountable("HiSparse keeps part of it on the host")
     specs = {
         name: spec
@@ -152,7 +152,7 @@ def _top_k(config: VllmConfig) -> int:
 
 
 def _state(config: VllmConfig, spec: Any) -> State:
-    if getattr(config.cache_config, "use_replayssm", False):
+    if config.cache_config.use_replayssm:
         raise Uncountable("with --use-replayssm, a state is written only now and then")
     sizes = [0, 0]
     for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):

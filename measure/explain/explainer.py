@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.worker.worker_base import WorkerBase
 
+from kvfill.core.vllm.own_engine import own_connector
 from kvfill.measure.backend import BatchShape
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.caveats.explanation import ExplanationKind
@@ -153,7 +153,7 @@ class Explainer:
 
 def _peak_or_why_not(worker: WorkerBase) -> float | str:
     try:
-        return read_gb_per_s(get_kv_transfer_group().cache_views(), worker.device)
+        return read_gb_per_s(own_connector().cache_views(), worker.device)
     except Exception as error:  # Above all, there may be no memory left.
         return reason(error)
 

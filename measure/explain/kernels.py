@@ -1,6 +1,6 @@
 """Which part of a step a GPU's kernel, or a CPU's operator, belongs to, by its name alone.
 
-The names are those of vLLM 0.32 and 0.35 and of the libraries that they call. The first row with
+The names are those of vLLM 0.32 to 0.36 and of the libraries that they call. The first row with
 a match decides, whatever the letter case. A name that does not tell its job is left as "other".
 """
 
@@ -25,6 +25,8 @@ NAMES: list[tuple[Part, list[str]]] = [
             *(r"deep_ep", r"direct_dcp", r"(dispatch_output_lse|wait_lse_combine)_kernel"),
         ],
     ),
+    # Hyper-connections, which mix and normalise the streams between layers.
+    (Part.NORMS, [r"(?<![a-z])[mi]?hc(_|::)"]),
     (
         Part.ATTENTION,
         [
@@ -39,9 +41,11 @@ NAMES: list[tuple[Part, list[str]]] = [
             *(r"(?<![a-z])mla", r"(?-i:MLA|Mla)", r"mqa_logits", r"indexer", r"fusedDeepseekV4"),
             *(r"topKPerRow", r"(persistent|cooperative|filtered|sampled)_topk", r"topk_select_"),
             *(r"req_index_to_global", r"mqa_topk", r"hisparse"),
+            *(r"sparse_decode", r"_kpool_", r"sparse_indices"),
             # Recurrent layers: Mamba, gated delta nets, Kimi's delta and lightning attention.
             *(r"mamba", r"selective_(scan|state)", r"causal_conv1d", r"short_conv"),
             *(r"(replay|recover)ssm", r"delta_rule", r"(?<![a-z])(gdn|kda)_", r"fused_recurrent"),
+            r"(?-i:Kda(?!SkinnyGemm)[A-Z])",  # In CuTe's names a word has no boundary.
         ],
     ),
     (
@@ -54,6 +58,8 @@ NAMES: list[tuple[Part, list[str]]] = [
             *(r"group(ed)?_gemm", r"GroupProblemShape", r"GemmType\)[125]\b", r"matmul_ogs"),
             *(r"^batched_triton_", r"unpermute", r"_topk_(sum|to_local)"),
             r"silu_mul_(fp8_quant_deep_gemm|quant_sorted|token_quant)",
+            # TensorRT-LLM's on Blackwell, and FlashInfer's with CUTLASS.
+            *(r"^bmm_.*_sm1\d\d", r"doActivationKernel", r"computeStridesTmaWarpSpecialized"),
         ],
     ),
     (
@@ -62,7 +68,7 @@ NAMES: list[tuple[Part, list[str]]] = [
             *(r"sampl(e|ing)", r"gumbel", r"argmax", r"top_?k_?top_?p", r"^_topp_", r"^_min_p_"),
             *(r"^_temperature_", r"penalties", r"logprob", r"topk_log_softmax", r"logit_bias"),
             *(r"bad_words", r"grammar_bitmask", r"rejection", r"post_update", r"RenormProb"),
-            r"^aten::exponential_$",
+            *(r"^aten::exponential_$", r"^_(levels|filter)_kernel$"),
         ],
     ),
     (
@@ -70,7 +76,7 @@ NAMES: list[tuple[Part, list[str]]] = [
         [
             *(r"gemm", r"gemv", r"^nvjet", r"cublas", r"splitKreduce", r"^Cijk_", r"wvSplitK"),
             *(r"marlin", r"machete", r"matmul", r"(_|::)(add|b|badd?b)?mm(_|$)"),
-            *(r"^aten::linear$", r"(weight_packed|zentorch)_linear"),
+            *(r"^aten::linear$", r"(weight_packed|zentorch)_linear", r"cute_dsl_ll_bf16"),
         ],
     ),
     (
@@ -80,7 +86,11 @@ NAMES: list[tuple[Part, list[str]]] = [
             *(r"_and_mul", r"silu", r"gelu", r"activation_kernel"),
         ],
     ),
+    # Quantising a product's input, unless the kernel is also an activation's or a norm's.
+    (Part.MATRIX_PRODUCTS, [r"per_token_group_quant", r"scaled_(fp8|int8)_quant"]),
 ]
+# How the stages of a pipeline hand on hidden states and tokens. These spin until their data comes.
+BETWEEN_STAGES = re.compile(r"[nr]ccl\w*_(SendRecv|Broadcast)")
 PATTERNS = [(part, re.compile("|".join(names), re.IGNORECASE)) for part, names in NAMES]
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from kvfill.measure.explain.kernels import part_of
+from kvfill.measure.explain.kernels import BETWEEN_STAGES, part_of
 from kvfill.measure.results.parts import Part
 
 LEAST_BARE_STEPS = 5
@@ -20,11 +20,15 @@ class Span(NamedTuple):
     thread: int = 0
 
 
-def parts_ms(spans: Iterable[Span], starts_ns: Sequence[int], is_gpu: bool) -> dict[str, float]:
+def parts_ms(
+    spans: Iterable[Span], starts_ns: Sequence[int], is_gpu: bool, is_stage: bool = False
+) -> dict[str, float]:
     """The mean over the middle half, by length, of the steps between `starts_ns`.
 
     A GPU lags behind its host, but evenly, so each stretch holds one step's work all the same.
     """
+    if is_stage:  # Of a pipeline, whose bubbles would look like communication.
+        spans = (span for span in spans if not BETWEEN_STAGES.search(span.name))
     if is_gpu:  # Communication beside other work costs no time, and is often only a wait.
         steps = _split(spans, starts_ns, giving_way=Part.COMMUNICATION)
     else:  # An unknown operator, such as a compiled graph, may call known ones.

@@ -58,6 +58,7 @@ class Watch:
     def __init__(self, worker: WorkerBase, steps: range, counts_experts: bool) -> None:
         self.is_steady = False
         self._is_gpu = worker.device.type != "cpu"
+        self._is_stage = worker.vllm_config.parallel_config.pipeline_parallel_size > 1
         self._steps, self._step = steps, 0
         self._is_watching = False
         self._pacer: str | None = None  # A step begins whenever this request has its turn.
@@ -113,7 +114,7 @@ class Watch:
         if not any(starts_ns[0] <= span.start_ns < starts_ns[-1] for span in spans):
             self._why_no_parts = "the profiler saw no kernel, as when another one is attached"
             return {}
-        return parts_ms(spans, starts_ns, self._is_gpu)
+        return parts_ms(spans, starts_ns, self._is_gpu, self._is_stage)
 
     def _tallying(self, begin: Callable[..., Any]) -> Callable[..., Any]:
         def tallied(scheduler_output: SchedulerOutput) -> Any:

@@ -52,21 +52,26 @@ def settle(
         stitching = fill_of(stitching_of(make_starter(wanted.options)))
         return replace(stitching, reason=f"{REAL}, {reason}")
 
+    if why := why_no_real_kv(wanted, flags):
+        return _random(why)
     if not wanted.only_if_values_matter:
         return real("as asked")
-    if not (why := flags.why_values_matter(flags.speculates)):
-        why = (
+    try:
+        return real(f"because {flags.why_values_matter(flags.speculates)}")
+    except Exception as error:
+        return without_real_kv(flags, error)
+
+
+def why_no_real_kv(wanted: Real, flags: EngineFlags) -> str | None:
+    """Why `auto` has no use for it."""
+    if not wanted.only_if_values_matter:
+        return None
+    if not flags.why_values_matter(flags.speculates):
+        return (
             "without experts, sparse attention or speculation, random values decode about as fast "
             "as real ones"
         )
-    elif flags.has_dummy_weights:
-        why = "with dummy weights no KV is real"
-    else:
-        try:
-            return real(f"because {why}")
-        except Exception as error:
-            return without_real_kv(flags, error)
-    return _random(why)
+    return "with dummy weights no KV is real" if flags.has_dummy_weights else None
 
 
 def without_real_kv(flags: EngineFlags, error: Exception) -> Fill:

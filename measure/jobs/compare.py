@@ -4,6 +4,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from kvfill.core.vllm.requirement import require
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.config import (
@@ -12,6 +13,7 @@ from kvfill.measure.config import (
     REAL,
     CompareConfig,
 )
+from kvfill.measure.engines.features import CHECKED_KV, EXPERT_COUNTS
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.tokenizer import require_count, tokenize
 from kvfill.measure.fills.fill import Fill
@@ -44,6 +46,7 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
     # A strategy that was named is checked before vLLM is imported, which takes seconds.
     wanted = fills_to_compare(config, say) if config.strategies else {}
     flags = engine_flags_of(config, on_progress)
+    require(CHECKED_KV, *[EXPERT_COUNTS] * flags.model_config.is_moe)
     if not config.strategies:
         if (choice := strategy_in(flags, on_progress)) is not None:
             config = config.model_copy(update={"strategies": [choice]})

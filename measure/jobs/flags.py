@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from kvfill.core.vllm.requirement import untested_notice
 from kvfill.errors import KVFillError
+from kvfill.measure.caveats.engine import EngineKind
 from kvfill.measure.config import (
     DeploymentConfig,
     EngineConfig,
@@ -22,6 +24,8 @@ def engine_flags_of(
     model = str(config.model) if config.model else None
     records = isinstance(config, RecordConfig)
     can_serve = isinstance(config, DeploymentConfig)
+    if notice := untested_notice():
+        on_progress(Progress(notice, caveat=EngineKind.UNTESTED_VLLM(notice=notice)))
     flags = EngineFlags(model, config.engine_flags, can_serve, records, is_served)
     if records and flags.num_ranks > 1:
         on_progress(Progress("Recording on one data-parallel rank: its KV suits them all."))

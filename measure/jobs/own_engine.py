@@ -4,14 +4,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
+from kvfill.core.vllm.features import HYBRID_PREFIXES, REPLAY
+from kvfill.core.vllm.requirement import Feature, require
 from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.config import DeploymentConfig, EngineConfig
+from kvfill.measure.config import BenchConfig, DeploymentConfig, EngineConfig
+from kvfill.measure.engines import features
 from kvfill.measure.engines.flags import EVEN_ROUTING, ROUTING_VARIABLE
 from kvfill.measure.engines.tokenizer import whole_prompts
 from kvfill.measure.fills.choice import Real, RealOptions, parse_choice, stitching_of
 from kvfill.measure.fills.fill import Fill
-from kvfill.measure.fills.settle import ReplicaConfig, settle, starter_for_server, without_real_kv
+from kvfill.measure.fills.settle import (
+    ReplicaConfig,
+    settle,
+    starter_for_server,
+    why_no_real_kv,
+    without_real_kv,
+)
 from kvfill.measure.jobs.deployment import Opened
 from kvfill.measure.jobs.flags import engine_flags_of, strategy_in
 from kvfill.measure.progress import OnProgress, Progress
@@ -41,6 +50,21 @@ class OwnEngine:
             )
             on_progress(Progress(notice))
         self._is_served = for_traffic or self.flags.args.data_parallel_size > 1
+        require(*self._features())
+
+    def _features(self) -> Iterator[Feature]:
+        flags, wanted = self.flags, self._wanted
+        yield features.SERVER if self._is_served else features.IN_PROCESS
+        if flags.model_config.is_hybrid and flags.args.enable_prefix_caching is not False:
+            yield HYBRID_PREFIXES
+        if isinstance(wanted, Fill) and wanted.recording:
+            yield REPLAY
+        if isinstance(wanted, Real) and not why_no_real_kv(wanted, flags):
+            yield features.REAL_KV
+        if isinstance(self._config, BenchConfig) and self._config.explain and not self._is_served:
+            yield features.EXPLAIN
+            if flags.model_config.is_moe:
+                yield features.EXPERT_COUNTS
 
     def tokenize(self, entries: Sequence[Entry]) -> Iterator[list[int]]:
         return whole_prompts(self.flags, entries)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kvfill.core.vllm.requirement import require
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.config import (
@@ -9,6 +10,7 @@ from kvfill.measure.config import (
     STARTER_PASSAGES,
     RecordConfig,
 )
+from kvfill.measure.engines.features import CHECKED_KV
 from kvfill.measure.engines.flags import FIT_TO_CACHE
 from kvfill.measure.engines.tokenizer import require_count, tokenize
 from kvfill.measure.jobs.flags import engine_flags_of, prompt_file_of
@@ -25,6 +27,7 @@ def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
 
     warnings = WarningCollector()
     flags = engine_flags_of(config, on_progress)
+    require(CHECKED_KV)
     flags.args.enable_prefix_caching = False  # A cached block would never be computed.
     if file:
         prompts = tokenize(

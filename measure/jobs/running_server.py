@@ -133,7 +133,7 @@ def _served_strategy(server: Server, wanted: str | None) -> str:
     if served and not probe.has_connector:
         raise KVFillError(
             f"{name} has the connector, but neither its streams nor its /metrics show what it "
-            "fills: measure it with no router and no --disable-log-stats, or on vLLM 0.35"
+            "fills: measure it with no router and no --disable-log-stats, or on vLLM 0.35 or later"
         )
     if wanted == PREFILL:
         if probe.fidelities or not probe.prefilled_tokens:

@@ -9,13 +9,15 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import TypeVar, cast
 
-from kvfill.errors import EngineError, KVFillError
+from kvfill.errors import EngineError, KVFillError, MissingVLLMError
+from kvfill.measure.caveats.engine import EngineKind
 from kvfill.measure.config import EngineConfig
 from kvfill.measure.process.engine_log import engine_log
 from kvfill.measure.process.signals import Terminated, raising_on_termination
@@ -31,6 +33,25 @@ PR_SET_PDEATHSIG = 1
 
 
 def run_isolated(
+    job: Callable[[ConfigType, OnProgress], ResultType], config: ConfigType, on_progress: OnProgress
+) -> ResultType:
+    """On a vLLM that kvfill is not tested on, any failure says so."""
+    untested: list[str] = []
+
+    def listen(progress: Progress) -> None:
+        if progress.caveat and progress.caveat.kind == EngineKind.UNTESTED_VLLM.kind:
+            untested.append(progress.message)
+        on_progress(progress)
+
+    try:
+        return _run_in_child(job, config, listen)
+    except KVFillError as error:
+        if not untested or isinstance(error, MissingVLLMError):
+            raise
+        raise type(error)(f"{str(error).rstrip('.')}. {untested[0]}") from error
+
+
+def _run_in_child(
     job: Callable[[ConfigType, OnProgress], ResultType], config: ConfigType, on_progress: OnProgress
 ) -> ResultType:
     ours, theirs = Pipe()
@@ -55,9 +76,10 @@ def run_isolated(
 
 def _start_child(pipe: Connection, log: int | None) -> subprocess.Popen[bytes]:
     os.set_inheritable(pipe.fileno(), True)
+    python_path = os.pathsep.join(map(os.path.abspath, sys.path))
     return subprocess.Popen(
         [sys.executable, "-P", "-c", CHILD, str(pipe.fileno())],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=os.environ | {"PYTHONPATH": python_path, "PATH": _as_if_activated()},
         # A file may be a shell's pipe, as /dev/stdin or /dev/fd/63.
         close_fds=False,
         stdin=subprocess.DEVNULL if os.isatty(0) else None,
@@ -65,6 +87,12 @@ def _start_child(pipe: Connection, log: int | None) -> subprocess.Popen[bytes]:
         stderr=log,
         process_group=0,  # Ctrl-C reaches only the caller, which then stops the child.
     )
+
+
+def _as_if_activated() -> str:
+    """Without the `ninja` that pip put beside Python, vLLM turns FlashInfer's kernels off."""
+    folders, own = os.get_exec_path(), sysconfig.get_path("scripts")
+    return os.pathsep.join(folders if own in folders else [own, *folders])
 
 
 def _converse(child: Connection, request: object, on_progress: OnProgress) -> object:

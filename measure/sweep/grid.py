@@ -2,9 +2,10 @@
 
 import itertools
 import math
+from functools import partial
 from typing import NamedTuple
 
-from kvfill.measure.backend import Backend, BatchRefused, BatchShape, NeverTogether
+from kvfill.measure.backend import Backend, BatchRefused, NeverTogether
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.caveats.server import ServerKind
 from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
@@ -26,14 +27,14 @@ from kvfill.measure.stats.search import (
     open_range,
 )
 from kvfill.measure.stats.target import trial_of
-from kvfill.measure.stats.timer import Timing, time_run
+from kvfill.measure.stats.timer import time_run
 from kvfill.measure.sweep import checks
 from kvfill.measure.sweep.checks import steps_for
 from kvfill.measure.sweep.explaining import Explain, with_explanations
 from kvfill.measure.sweep.point import Repeats
-from kvfill.measure.sweep.settling import Settling, settled_output_len
+from kvfill.measure.sweep.settling import Settling, longer_output
 from kvfill.measure.workload.lengths import Mix
-from kvfill.measure.workload.requests import Workload, has_room_for
+from kvfill.measure.workload.requests import Workload
 
 # No engine takes more requests than this.
 MAX_BATCH = 1 << 30
@@ -123,14 +124,16 @@ class Sweep:
         if batch > ceiling.largest_batch:
             return f"it exceeds {ceiling.limit}"
         shape = self._workload.shape_of(mix, batch)
-        output_len, settling = shape.output_len, Settling(self._backend.info.is_on_gpu)
+        lengthen = partial(longer_output, self._backend, shape)
+        settling = Settling(self._backend.info.is_on_gpu, shape.output_len, lengthen)
         least = len(repeats) + self._config.repeats
         for number in itertools.count(len(repeats)):
             if len(repeats) >= least and not self._needs_more(repeats, settling):
                 break
             self._announce(f"{_name(mix)}, batch {batch}, run {number + 1}")
             try:
-                run = self._backend.run(self._workload.prompts(mix, batch, number), output_len)
+                prompts = self._workload.prompts(mix, batch, number)
+                run = self._backend.run(prompts, settling.output_len)
                 if (timing := time_run(run)) is None:
                     why = "a request was preempted" if run.preemptions else "raise --output-len"
                     raise NeverTogether(why)
@@ -140,16 +143,9 @@ class Sweep:
             except NeverTogether as error:
                 self._untimed[mix, batch] = str(error)
                 return f"the whole batch never decoded together ({error})"
-            if settling.counts(run, timing):
-                repeats.add(run, timing)
-            elif output_len == shape.output_len:
-                output_len = self._longer_output(shape, timing)
+            if settled := settling.timed(run, timing, self._config.repeats):
+                repeats.add(run, settled)
         return None
-
-    def _longer_output(self, shape: BatchShape, timing: Timing) -> int:
-        shortest = min(shape.prompt_lengths)
-        wanted = settled_output_len(timing, shape.output_len, shortest, self._config.repeats)
-        return wanted if has_room_for(self._backend, shape, wanted) else shape.output_len
 
     def _needs_more(self, repeats: Repeats, settling: Settling) -> bool:
         precision, percentile = self._config.precision, self._config.percentile

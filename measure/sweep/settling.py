@@ -1,50 +1,101 @@
-"""How long a point runs on a GPU, which under load takes a while to reach its power limit."""
+"""Which steps count on a GPU, which under load takes a while to reach its power limit.
+
+It also recovers while it waits for the next batch to be admitted. So a step counts only if the card
+was at work for nearly all of the seconds before it.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from kvfill.measure.backend import Backend, Run
+import numpy as np
+
+from kvfill.measure.backend import Backend, BatchShape, Run
+from kvfill.measure.caveats.timing import TimingKind
 from kvfill.measure.config import (
     MAX_GROWTH_TO_SETTLE,
     MAX_SECONDS_TO_SETTLE,
     SETTLING_SECONDS,
     TIMED_SECONDS,
 )
+from kvfill.measure.stats.search import largest_passing
 from kvfill.measure.stats.timer import Timing, first_token_ms, time_run
+from kvfill.measure.workload.requests import has_room_for
+
+STEADY_LOAD = 0.9  # of the time
 
 
 class Settling:
-    """Follows one point's runs. Off a GPU every run counts, and none is added."""
+    """Follows one point's runs. Off a GPU every run counts whole, and none is added."""
 
-    def __init__(self, is_on_gpu: bool) -> None:
-        self._is_on_gpu = is_on_gpu
-        self._loaded_seconds = self._timed_seconds = 0.0
+    def __init__(
+        self, is_on_gpu: bool, output_len: int, lengthen: Callable[[float], int] = lambda _: 0
+    ) -> None:
+        """`lengthen` gives the nearest output length to one that it is asked for."""
+        self.output_len = output_len  # for the next run
+        self._is_on_gpu, self._lengthen = is_on_gpu, lengthen
+        self._moments: list[float] = []  # at which a load began or ended
+        self._loads: list[float] = []  # the seconds of load until each
+        self._least_steps = 0
+        self._timed_seconds = 0.0
 
-    def counts(self, run: Run, timing: Timing) -> bool:
-        """Whether the card had been under load for long enough when this run began to decode."""
-        waited = self._loaded_seconds + first_token_ms(run.timeline).max() / 1000
-        self._loaded_seconds += run.timeline.time.max()
-        if self._is_on_gpu and waited < SETTLING_SECONDS:
-            return False
+    def timed(self, run: Run, whole: Timing, repeats: int = 1) -> Timing | None:
+        """Of the steps that count. None if the run was only a start, and another must follow."""
+        if not (self._is_on_gpu and SETTLING_SECONDS):
+            return whole
+        has_had_time = self._loaded_seconds >= SETTLING_SECONDS
+        self._least_steps = self._least_steps or max(1, whole.num_steps // 2)
+        timeline = run.timeline
+        run.timeline = timeline._replace(not_before=max(timeline.not_before, self._add(run, whole)))
+        timing = time_run(run)
+        if timing is None or timing.num_steps < self._least_steps:
+            # If runs in a row have not settled it, each must do so by itself.
+            seconds = TIMED_SECONDS / repeats + SETTLING_SECONDS * has_had_time
+            longer = self._lengthen(1000 * seconds / whole.tpot_ms_mean)
+            if longer > self.output_len or not has_had_time:
+                self.output_len = max(longer, self.output_len)
+                return None
+            run.timeline, timing = timeline, whole
+            run.caveats.append(TimingKind.RESTED_GPU())
         self._timed_seconds += timing.seconds
-        return True
+        return timing
 
     @property
     def wants_more(self) -> bool:
-        is_short = self._timed_seconds < TIMED_SECONDS
-        return self._is_on_gpu and is_short and self._loaded_seconds < MAX_SECONDS_TO_SETTLE
+        is_short = self._timed_seconds < TIMED_SECONDS and bool(self._loads)
+        return is_short and self._loaded_seconds < MAX_SECONDS_TO_SETTLE
+
+    @property
+    def _loaded_seconds(self) -> float:
+        return self._loads[-1] if self._loads else 0.0
+
+    def _add(self, run: Run, whole: Timing) -> float:
+        """Notes the run's load, and returns when in it the card had settled."""
+        times = np.unique(run.timeline.time)
+        # Unless it prefills, the card has no work until the step that gives the first tokens.
+        idle_ms = first_token_ms(run.timeline).max() - whole.step_ms_median
+        began = 0.0 if run.prefilled_tokens else max(0.0, idle_ms / 1000)
+        self._moments += [run.sent_at + began, run.sent_at + times[-1]]
+        self._loads += [self._loaded_seconds, self._loaded_seconds + times[-1] - began]
+        now, earlier = (
+            np.interp(run.sent_at + times - ago, self._moments, self._loads)
+            for ago in (0, SETTLING_SECONDS)
+        )
+        settled = times[now - earlier >= STEADY_LOAD * SETTLING_SECONDS]
+        return float(settled[0]) if len(settled) else math.inf
 
 
 def settled_run(backend: Backend, prompts: Sequence[list[int]], output_len: int) -> Run:
     """The first run of these prompts that counts, or that cannot be timed at all."""
-    settling = Settling(backend.info.is_on_gpu)
+    settling = Settling(backend.info.is_on_gpu, output_len)
     while True:
         run = backend.run(prompts, output_len)
-        if (timing := time_run(run)) is None or settling.counts(run, timing):
+        if (whole := time_run(run)) is None or settling.timed(run, whole):
             return run
 
 
-def settled_output_len(timing: Timing, output_len: int, context: int, repeats: int) -> int:
+def longer_output(backend: Backend, shape: BatchShape, wanted: float) -> int:
     """Few long runs leave the card less idle than many short ones, but their contexts grow."""
-    wanted = math.ceil(1000 * TIMED_SECONDS / repeats / timing.tpot_ms_mean)
-    return max(output_len, min(wanted, output_len + int(MAX_GROWTH_TO_SETTLE * context)))
+    growth = min(wanted - shape.output_len, MAX_GROWTH_TO_SETTLE * min(shape.prompt_lengths))
+    return shape.output_len + largest_passing(
+        lambda more: has_room_for(backend, shape, shape.output_len + more), max(0, round(growth))
+    )

@@ -7,6 +7,7 @@ import pytest
 
 from kvfill.cli.commands.check import TRANSFER_KEYS
 from kvfill.cli.main import main
+from tests.support.installed import IS_NEWEST
 from tests.support.recordings import write_recording
 
 EXTRA = {"strategy": {"name": "random", "std": 0.001}}
@@ -78,11 +79,11 @@ def test_mistakes_are_named(given, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.latest_only
 def test_the_listed_keys_are_vllms():
     from vllm.config import KVTransferConfig
 
-    assert set(TRANSFER_KEYS) == {field.name for field in dataclasses.fields(KVTransferConfig)}
+    fields = {field.name for field in dataclasses.fields(KVTransferConfig)}
+    assert fields == set(TRANSFER_KEYS) if IS_NEWEST else fields <= set(TRANSFER_KEYS)
 
 
 @pytest.mark.parametrize(("std", "valid"), [("1e-3", True), ("1.0e3", True), ("1_e3", False)])

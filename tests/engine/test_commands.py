@@ -7,6 +7,7 @@ import re
 import resource
 import shutil
 import signal
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -176,3 +177,24 @@ def test_compare_counts_experts_and_bad_logits_and_shares_no_cache(tiny, tmp_pat
     assert results["runs"]["constant"]["non_finite_logits"] > 0
     # `none` reads whatever is in its blocks, and here it runs just after those overflows.
     assert results["runs"]["none"]["non_finite_logits"] == 0
+
+
+def as_a_later_vllm_without_a_name():
+    import vllm
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+    vllm.__version__ = "0.99.0"
+    del SchedulerOutput.kv_connector_block_state
+    del SchedulerOutput.__annotations__["kv_connector_block_state"]
+    SchedulerOutput.__init__ = partialmethod(SchedulerOutput.__init__)
+
+
+@pytest.mark.both_engines
+def test_on_a_later_vllm_only_the_feature_that_lost_a_name_stops(tiny, tmp_path):
+    later = as_a_later_vllm_without_a_name
+    done = kvfill("record", tiny("llama"), "--out", tmp_path / "r", *FLAGS, before=later)
+    assert (done.code, "Starting vLLM" in done.err) == (1, False)
+    assert "vLLM 0.99.0 lacks vllm.v1.core.sched.output.SchedulerOutput." in done.err
+    grid = "--context", 40, "--starts", 2, "--output-len", 4, "--repeats", 1
+    done = kvfill("bench", tiny("llama"), *grid, *FLAGS, before=later)
+    assert (done.code, (done.out + done.err).count("vLLM 0.99.0 is newer than")) == (0, 1)

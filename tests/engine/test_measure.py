@@ -104,11 +104,14 @@ def test_record_bench_and_compare_work_together(tiny, tmp_path):
 
 def dfly_refusal(connector):
     """DFly checks the connector, then LoRA. So a refusal of LoRA shows that the first passed."""
+    from vllm.config import KVTransferConfig
     from vllm.models.hy_v4.common import dfly_speculator
 
-    from kvfill.core.vllm.own_engine import own_engine_transfer_config
+    from kvfill.measure.engines.recipe_connector import own_transfer_config
 
-    transfer = own_engine_transfer_config("random")
+    transfer = KVTransferConfig(
+        **own_transfer_config(None, "kvfill.core.vllm.own_engine", "random")
+    )
     transfer.kv_connector = connector or transfer.kv_connector
     config = SimpleNamespace(
         cache_config=SimpleNamespace(cache_dtype="auto"),

@@ -6,8 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from kvfill.measure import load
+from kvfill.measure import diff, load
+from kvfill.measure.config import SETTLING_SECONDS, TIMED_SECONDS
 from kvfill.measure.stats.timer import time_run
+from kvfill.measure.sweep import settling
 from tests.support.engines import NGRAM
 from tests.support.processes import in_process, kvfill
 from tests.support.tokens import prompt_of
@@ -28,6 +30,7 @@ def use_a_virtual_clock(settings):
     from kvfill.measure.engines.local import step_timer
     from tests.support.known_clock import Device, VirtualClock
 
+    settling.SETTLING_SECONDS, settling.TIMED_SECONDS = SETTLING_SECONDS, TIMED_SECONDS
     Device.clock = clock = VirtualClock()
     in_process.perf_counter = step_timer.perf_counter = clock.now
     process_outputs = OutputProcessor.process_outputs
@@ -66,6 +69,16 @@ def test_the_step_is_the_devices_whatever_the_stream_interval(bench):
     assert shown.splitlines()[2].split()[:6] == ["64", "64", "5.00", "±", "0.00", "12800"]
 
 
+def test_a_gpu_that_rests_during_admission_reads_the_power_of_its_steps(bench):
+    result, _ = bench(
+        "--context", "64,3k", "--batch", "8", is_gpu=True, ms_to_admit=100, step_ms=20
+    )
+    assert [point.power_w for point in result.points] == [697, 697]
+    # Only the longer context leaves room for the steps that bring the card back under load.
+    (caveat,) = result.caveats
+    assert (caveat.kind, caveat.message[:15]) == ("rested_gpu", "At context 64, ")
+
+
 def test_blocks_held_by_the_last_run_do_not_shrink_the_answer(bench):
     arguments = "--context", "2k", "--max-tpot-ms", "100", "--speculative-config", NGRAM
     result, shown = bench(*arguments, accepted_per_step=0)
@@ -89,6 +102,11 @@ def test_a_mix_fills_the_cache_to_its_last_request_with_no_preemption(bench):
     said = " ".join(shown.split())
     assert "holds 15 users under" in said
     assert "every 5.00 ms on average (90% of them within 5.00 ms), which makes 3000 tok" in said
+
+
+def test_diff_passes_a_second_run_and_fails_a_slower_device(bench):
+    first, again, slower = (bench("--context", "64", step_ms=ms)[0] for ms in (5, 5, 6))
+    assert [diff(first, other, fail_over=10).failed for other in (again, slower)] == [False, True]
 
 
 def test_forced_acceptance_is_recognised(bench):
@@ -159,7 +177,7 @@ def ours_and_arrivals_ms(engine):
 
 @pytest.mark.parametrize("is_async", [True, False])
 def test_two_stages_take_the_step_of_staggered_arrivals(is_async, tiny):
-    words = ["-pp", "2", "--max-num-scheduled-tokens", "64", "--max-num-seqs", "200"]
+    words = ["-pp=2", "--max-num-scheduled-tokens", "64", "--max-num-seqs", "200"]
     device = {"step_ms": 1, "ms_per_request": 0.1, "is_async": is_async}
     *ours, arrivals, limits = in_process(
         on_the_clock, ours_and_arrivals_ms, tiny("llama"), words, device

@@ -43,8 +43,44 @@ def with_cache(folder, then=None, *arguments):
         then(*arguments)
 
 
-def test_a_decode_pools_recipe_runs_as_it_is(bench, tiny):
-    said, result = bench(tiny("llama"), "--config", ROOT / "tests/data/decode.yaml")
+def note_role_and_layout(file):
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    add = Scheduler.add_request
+
+    def noting(scheduler, request):
+        role = scheduler.vllm_config.kv_transfer_config.kv_role
+        file.write_text(f"{role} {scheduler.kv_cache_config.kv_cache_layout}")
+        add(scheduler, request)
+
+    Scheduler.add_request = noting
+
+
+def wrap_as_hisparse_does():
+    """In a `MultiConnector`, once the flags are read. Its own connectors need a sparse model."""
+    from vllm.config import VllmConfig
+
+    def wrap(config):
+        if (transfer := config.kv_transfer_config) and transfer.kv_connector != "MultiConnector":
+            ours = {name: value for name, value in vars(transfer).items() if name != "engine_id"}
+            transfer.kv_connector, transfer.kv_connector_module_path = "MultiConnector", None
+            transfer.kv_connector_extra_config = {"connectors": [ours]}
+
+    VllmConfig._post_init_kv_transfer_config = wrap
+
+
+@pytest.mark.both_engines
+def test_a_connector_that_vllm_wraps_is_still_found(bench, tiny):
+    _, result = bench(tiny("llama"), "--explain", before=[wrap_as_hisparse_does])
+    (point,) = result.points
+    assert (point.fidelity, point.prefilled_tokens, point.fill_ms > 0) == ("synthetic", 0, True)
+    assert point.explanation.peak_gb_per_s
+
+
+def test_a_decode_pools_recipe_runs_as_it_is(bench, tiny, tmp_path):
+    recipe = "--config", ROOT / "tests/data/decode.yaml"
+    said, result = bench(tiny("llama"), *recipe, before=[note_role_and_layout, tmp_path / "log"])
+    assert (tmp_path / "log").read_text() == "kv_consumer LBHNC"
     assert "The connector NixlConnector is replaced" in said
     assert [(p.fidelity, p.prefilled_tokens) for p in result.points] == [("synthetic", 0)]
     assert (result.provenance.strategy["name"], result.provenance.max_model_len) == ("random", 2048)

@@ -36,6 +36,8 @@ def shape_of(content):
     if not isinstance(content, dict | list):
         return {()}
     items = content.items() if isinstance(content, dict) else (("[]", item) for item in content)
+    # Whether a run has anything to warn of depends on its noise.
+    items = ((key, None if key in ("warnings", "caveats") else value) for key, value in items)
     return {(key, *path) for key, value in items for path in shape_of(value)}
 
 

@@ -128,19 +128,23 @@ def test_replay_continues_as_decode_does(name, tiny, tmp_path):
     assert replayed.prefilled_tokens == random.prefilled_tokens == 0
 
 
-@pytest.mark.both_engines
-def test_output_stays_exact_through_preemption(tiny, tmp_path):
+@pytest.mark.parametrize(
+    "on_preempt", ["recompute", pytest.param("refill", marks=pytest.mark.both_engines)]
+)
+def test_output_stays_exact_through_preemption(on_preempt, tiny, tmp_path):
     prompts = [prompt_of(60, seed) for seed in range(3)]
     tight = flags_for("llama", "--num-gpu-blocks-override", "8", "--max-model-len", "128")
+    if on_preempt == "refill":
+        transfer = {"kv_connector": "KVFillConnector", "kv_role": "kv_both"}
+        transfer["kv_connector_extra_config"] = {"on_preempt": on_preempt}
+        tight += ["--kv-transfer-config", json.dumps(transfer)]
     real, replayed, random = in_process(
         record_and_run, tiny("llama"), tight, prompts, tmp_path / "recording", ["random"], 50
     )
     assert replayed.token_ids == real.token_ids
-    assert replayed.counts["refills"] == replayed.preemptions > 0
-    assert (random.counts["refills"], random.counts.get("tokens_computed")) == (
-        random.preemptions,
-        None,
-    )
+    assert replayed.counts[f"{on_preempt}s"] == replayed.preemptions > 0
+    assert random.counts[f"{on_preempt}s"] == random.preemptions
+    assert ("tokens_computed" in random.counts) == (on_preempt == "recompute")
 
 
 @pytest.mark.both_engines

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.engine
 def server(tiny, tmp_path_factory):
     small = ["--num-gpu-blocks-override", "48", "--max-model-len", "1024", "--max-num-seqs", "64"]
     folder = tmp_path_factory.mktemp("server")
-    with serving(tiny("llama"), {"strategy": "random"}, folder, *small) as server:
+    extra = {"strategy": "random", "on_preempt": "refill"}
+    with serving(tiny("llama"), extra, folder, *small) as server:
         yield server
 
 

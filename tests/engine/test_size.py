@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from kvfill.measure import load
+from tests.support.engines import SHARE
 from tests.support.pools import write_trace
 from tests.support.processes import kvfill
 
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.engine
 BLOCK, BLOCKS, SHARED, OWN, OUTPUT = 32, 401, 3072, 32, 160
 # With no word of prefix caching, so it is on, as in `vllm serve`.
 FLAGS = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "64M"]
-FLAGS += ["--block-size", BLOCK, "--num-gpu-blocks-override", BLOCKS]
+FLAGS += ["--block-size", BLOCK, "--num-gpu-blocks-override", BLOCKS, *SHARE]
 REAL = json.dumps({"name": "real", "passages": 4, "passage_tokens": 48})
 
 

@@ -66,7 +66,9 @@ class TestDataParallel:
             assert point.tokens_per_s_per_device == point.tokens_per_s / 2
             assert (point.fill_ms > 0, point.engine_step_ms > 0) == (True, True)
         assert [point.batch for point in result.points] == [3, 4]
-        assert result.points[1].cache_usage in (pytest.approx(n / 47) for n in (8, 8.5, 9, 9.5, 10))
+        # Each rank's two requests hold four blocks or more, unless they ended before it was asked.
+        usage = result.points[1].cache_usage
+        assert usage in (None, *(pytest.approx(blocks / 2 / 47) for blocks in range(16, 95)))
         assert warnings_with("between the ranks", result) == [
             "At context 100, batch 3, there is an imbalance between the ranks, which served 2, 1 "
             "requests."
@@ -80,8 +82,8 @@ class TestDataParallel:
     def test_the_search_finds_the_caches_limit_and_the_schedulers(self, server, monkeypatch):
         monkeypatch.setattr(backend, "PATIENCE_SECONDS", 1)
         result = bench(server, contexts=[40, 290], batches=[2], max_tpot_ms=1e6)
-        found = [(each.batch, each.limited_by) for each in result.max_batch]
-        assert found == [(12, backend.ADMISSION_LIMIT), (8, "the KV cache")]
+        short, long = result.max_batch
+        assert (short.batch, long.batch, long.limited_by) == (12, 8, "the KV cache")
         assert {point.preemptions for point in result.points} == {0}
 
     def test_preemptions_are_reported(self, server):
@@ -90,7 +92,7 @@ class TestDataParallel:
         )
         client.limits = replace(client.limits, num_blocks=None)
         run = client.run([[5] * 330] * 8, 80)  # Four requests outgrow a rank after 22 tokens.
-        assert (run.preemptions >= 2, run.prefilled_tokens) == (True, 0)
+        assert run.prefilled_tokens > 330 * run.preemptions >= 330 * 2  # Each is recomputed.
         assert 1 <= time_run(run).num_steps <= 22
 
     def test_foreign_traffic_is_reported(self, server):

@@ -14,10 +14,15 @@ def two_cards(monkeypatch):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
         return (1980, 579_000) if uuid == "GPU-quick" else (1830, 697_000)
 
+    def power_of(handle, names):
+        field = pynvml.c_nvmlFieldValue_t(nvmlReturn=pynvml.NVML_SUCCESS)
+        field.value.uiVal = {pynvml.NVML_FI_DEV_POWER_INSTANT: handle[1]}[names[0]]
+        return [field]
+
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle_of)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetClockInfo", lambda handle, kind: handle[0])
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", lambda handle: handle[1])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetFieldValues", power_of)
 
 
 def test_the_slowest_of_the_cards_that_nvml_knows_is_read(two_cards):

@@ -1,16 +1,20 @@
 """What is said of an MoE's routing, where a GPU's kernels do it out of vLLM's sight."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.forward_context import ForwardContext, override_forward_context
+from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
 from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import (
+    RoutingSimulator,
     RoutingSimulatorRouter,
 )
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from kvfill.measure.engines.compat import APPLY_EXPERTS
-from kvfill.measure.engines.flags import ROUTING_VARIABLE
+from kvfill.measure.engines.flags import ROUTING_VARIABLE, EngineFlags
 from kvfill.measure.engines.local.probes import Probe, Routing
 from kvfill.measure.engines.provenance import describe_device
 from tests.support.installed import LATEST
@@ -66,3 +70,37 @@ def test_padding_is_no_expert():
 
 def test_a_router_that_cannot_be_asked_leaves_the_experts_uncounted_and_the_engine_alive():
     assert routing_seen([[3, 5]], NotImplementedError(), [[3, 5]]) == []
+
+
+@pytest.fixture
+def simulated_router(tiny, monkeypatch):
+    """Of 128 experts, 8 for each token, in a process that kvfill has prepared."""
+    monkeypatch.setattr(os, "environ", os.environ | {ROUTING_VARIABLE: "uniform_random"})
+    monkeypatch.setattr(os, "getenv", os.environ.get)
+    strategies = dict(RoutingSimulator._routing_strategies)
+    monkeypatch.setattr(RoutingSimulator, "_routing_strategies", strategies)
+    torch.manual_seed(0)
+    EngineFlags(str(tiny("moe")), ["--load-format", "dummy"])
+    return create_fused_moe_router(top_k=8, global_num_experts=128)
+
+
+def padded_to(rows, tokens):
+    context = ForwardContext.__new__(ForwardContext)
+    context.is_padding = torch.arange(rows) >= tokens
+    return override_forward_context(context)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_forced_routing_gives_a_graphs_padding_no_expert(dtype, simulated_router):
+    with padded_to(8, tokens=5):
+        _, experts = simulated_router.select_experts(torch.ones(8, 4), torch.ones(8, 128), dtype)
+    assert (experts.dtype, experts[5:].unique().tolist()) == (dtype, [-1])
+    assert (experts[:5] >= 0).all()
+    assert 25 < len(experts[:5].unique()) <= 40
+
+
+@pytest.mark.latest_only
+def test_a_kernel_that_routes_by_itself_finds_no_new_expert_in_the_padding(simulated_router):
+    with padded_to(16, tokens=9):
+        chosen = simulated_router.prepare_monolithic_logits(torch.ones(16, 128)).topk(8).indices
+    assert len(chosen.unique()) == len(chosen[:9].unique()) > 8

@@ -62,6 +62,29 @@ def test_the_h200s_kernels_leave_little_as_other():
         ("communication", "void vllm::mnnvl::twoshotAllreduceKernel<8, __nv_bfloat16>"),
         ("sampling", "void vllm::apply_repetition_penalties_kernel<float>(float*)"),
         ("norms_and_activations", "void vllm::rotary_embedding_kernel<c10::BFloat16, true>"),
+        (
+            "experts",
+            "bmm_E2m1_E2m1E2m1_Fp32_t128x8x512_s4_et128x8_m128x8x64_swiGlu_dynBatch_sm100f",
+        ),
+        ("experts", "void tensorrt_llm::kernels::cutlass_kernels::doActivationKernel<half>"),
+        ("experts", "void cutlass_kernels::computeStridesTmaWarpSpecializedKernel<half>"),
+        ("norms_and_activations", "mhc_pre_big_fuse_tilelang_kernel"),
+        ("norms_and_activations", "void hy_v4_ihc::pre_kernel<4>"),
+        ("norms_and_activations", "_hc_combine_kernel"),
+        ("norms_and_activations", "hc_head_fuse_tilelang_kernel"),
+        ("norms_and_activations", "_silu_mul_per_token_group_quant_fp8_colmajor"),
+        ("matrix_products", "void per_token_group_quant_8bit_kernel<__nv_bfloat16>"),
+        ("matrix_products", "void vllm::dynamic_per_token_scaled_fp8_quant_kernel_strided<half>"),
+        (
+            "matrix_products",
+            "kernel_cutlass_vllmmodel_executorkernelslinearcute_dsl_ll_bf16_dotprod",
+        ),
+        ("matrix_products", "kernel_cutlass_vllmmodelsopscute_dslkda_skinny_gemmKdaSkinnyGemm"),
+        ("attention", "kernel_cutlass_vllmmodelskimi_k3nvidiacutedslkdastreamKdaStream_object_at"),
+        ("attention", "_gqa_sparse_decode_kernel"),
+        ("attention", "_sparse_decode_split"),
+        ("attention", "_kpool_decode_update_batched_kernel"),
+        ("attention", "_build_flashinfer_mixed_sparse_indices_kernel"),
         ("other", "void vllm::vocab_embedding::vocab_parallel_embedding_kernel<int>"),
         ("other", "void sm100::fwd_prod_v2::attn_res_fwd_online_v2_kernel<4>"),
         ("other", "triton_poi_fused__to_copy_bmm_cat_cos_mul_sin_transpose_2"),
@@ -93,10 +116,18 @@ def test_the_installed_vllms_triton_kernels_are_recognised(file, part):
     assert {name: part_of(name) for name in launched} == dict.fromkeys(launched, part) != {}
 
 
-def one_step(*spans, is_gpu=True):
+def one_step(*spans, is_gpu=True, **options):
     """Of 10 ms. Each span is a name, and its start and end in ms."""
     spans = [Span(name, start * MS, end * MS) for name, start, end in spans]
-    return {part: ms for part, ms in parts_ms(spans, [0, 10 * MS], is_gpu).items() if ms}
+    parts = parts_ms(spans, [0, 10 * MS], is_gpu, **options)
+    return {part: ms for part, ms in parts.items() if ms}
+
+
+def test_a_pipelines_wait_for_another_stage_is_idle():
+    waits = ("ncclDevKernel_SendRecv(ncclDevComm*)", 0, 5), ("ncclDevKernel_Broadcast_RING", 8, 10)
+    spans = *waits, (PRODUCT, 5, 7), (ALL_REDUCE, 7, 8)
+    assert one_step(*spans, is_stage=True) == {"idle": 7, "matrix_products": 2, "communication": 1}
+    assert one_step(*spans) == {"matrix_products": 2, "communication": 8}
 
 
 def test_streams_share_their_overlap_and_hidden_communication_costs_nothing():

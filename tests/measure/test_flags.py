@@ -5,15 +5,20 @@ import os
 import shlex
 
 import pytest
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector import utils as connector_utils
 
 from kvfill.cli.main import build_parser, main, with_model_first
+from kvfill.core.vllm import own_engine
 from kvfill.errors import KVFillError
 from kvfill.measure import BenchConfig
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.provenance import WorkerInfo, hardware
+from kvfill.measure.engines.recipe_connector import own_transfer_config
 from kvfill.measure.engines.tokenizer import tokenize
 from kvfill.measure.jobs.own_engine import OwnEngine
 from kvfill.measure.prompts.files import read_prompt_file
+from tests.support.installed import LATEST
 
 
 @pytest.fixture
@@ -164,6 +169,52 @@ def test_only_our_own_connector_in_a_recipe_gives_the_strategy(
     made = deployment("-dp", "2", "--kv-transfer-config", json.dumps(given), **settings)
     assert getattr(made._wanted, "description", None) == expected
     assert (made.flags.args.kv_transfer_config, made.flags.server_words) == (None, ["-dp", "2"])
+
+
+CONSUMER = {"kv_role": "kv_consumer"}
+CANONICAL = transfer("MooncakeConnector", canonical_kv=True)
+
+
+def config_in_place_of(deployment, words):
+    made = deployment(*words)
+    made.flags.args.kv_transfer_config = KVTransferConfig(
+        **own_transfer_config(made.flags.replaced_transfer, own_engine.__name__, "random")
+    )
+    return made.flags.args.create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("words", "role", "layout", "is_canonical"),
+    [
+        ([], "kv_both", None, True),
+        (["--kv-transfer-config", NIXL | CONSUMER], "kv_consumer", "LBHNC", False),
+        (["--kv-transfer-config", CANONICAL | CONSUMER], "kv_consumer", "LBHNC", True),
+        (["--kv-transfer-config", transfer() | CONSUMER], "kv_consumer", None, True),
+        (["--kv-transfer-config", transfer("NotInstalled") | CONSUMER], "kv_consumer", None, False),
+        (["--kv-offloading-size", 1], "kv_both", "LBHNC", False),
+        (
+            ["--kv-transfer-config", transfer("MultiConnector", connectors=[NIXL, NONE])],
+            "kv_both",
+            "LBHNC",
+            False,
+        ),
+    ],
+)
+def test_a_recipes_role_layout_and_fast_paths_carry_over(
+    words, role, layout, is_canonical, deployment
+):
+    words = [each if isinstance(each, str) else json.dumps(each) for each in words]
+    config = config_in_place_of(deployment, words)
+    assert config.kv_transfer_config.kv_role == role
+    assert connector_utils.get_kv_connector_cache_layout(config) == layout
+    if LATEST:
+        assert connector_utils.kv_connector_may_load_foreign_kv(config) != is_canonical
+
+
+def test_a_recipes_own_on_preempt_carries_over(deployment):
+    words = ["--kv-transfer-config", json.dumps(transfer(on_preempt="refill"))]
+    extra = config_in_place_of(deployment, words).kv_transfer_config.kv_connector_extra_config
+    assert own_engine.OwnEngineConnector.read_config(extra).refill
 
 
 def test_a_mistake_in_our_own_connector_names_its_flag(deployment):

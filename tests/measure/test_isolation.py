@@ -1,6 +1,7 @@
 """The process that the public calls run their engine in."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -51,3 +52,16 @@ def test_an_interrupt_in_the_caller_stops_the_child():
         run_isolated(job, BenchConfig(model="hangs"), interrupt)
     with pytest.raises(ProcessLookupError):
         os.kill(pids[0], 0)
+
+
+def test_a_job_finds_the_programs_beside_its_python_as_if_that_were_activated(monkeypatch):
+    monkeypatch.setenv("PATH", "/usr/bin")
+    seen = []
+    run_isolated(job, BenchConfig(model="looks for ninja"), seen.append)
+    assert Path(seen[1].message) == Path(sys.executable).with_name("ninja")
+
+
+@pytest.mark.parametrize("model", ["refuses", "dies"])
+def test_on_an_untested_vllm_any_failure_says_so(model):
+    with pytest.raises(KVFillError, match=r"\. vLLM 9\.1 is newer than"):
+        run_isolated(job, BenchConfig(model=model, engine_flags=["untested"]), ignore)

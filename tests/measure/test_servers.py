@@ -5,11 +5,13 @@ import multiprocessing
 import os
 import random
 import tracemalloc
+from contextlib import contextmanager
 
 import pytest
 
 from kvfill import measure
 from tests.support.scripted_server import Balancer, ScriptedServer, in_a_thread
+from tests.support.virtual_clock import on_a_virtual_clock
 
 pytestmark = pytest.mark.usefixtures("no_child")
 
@@ -29,6 +31,18 @@ def kinds_of(result):
 def impatient(monkeypatch):
     monkeypatch.setattr("kvfill.measure.engines.server.backend.PATIENCE_SECONDS", 0.3)
     monkeypatch.setattr("kvfill.measure.engines.server.probe.SETTLE_SECONDS", 0)
+
+
+@pytest.fixture
+def on_the_clock(monkeypatch):
+    """For a test of what the client concludes from times, which must not be the machine's."""
+
+    @contextmanager
+    def served(**settings):
+        with on_a_virtual_clock(monkeypatch, server := ScriptedServer(**settings)):
+            yield server
+
+    return served
 
 
 def in_turns(*order):
@@ -56,11 +70,12 @@ def test_a_balancer_that_spreads_the_metrics_too_is_taken_for_a_router(
     assert (kinds_of(result)[0], result.points[0].fill_ms) == ("router", None)
 
 
-def test_one_server_is_believed_and_gives_its_own_step():
-    with in_a_thread(counts=True, cache_blocks=480, step_ms=5) as server:
+def test_one_server_is_believed_and_gives_its_own_step(on_the_clock):
+    with on_the_clock(counts=True, cache_blocks=480, step_ms=5) as server:
         result = bench(server, batches=[7, 14], output_len=48)
     assert ([point.batch for point in result.points], result.skipped[0].largest_batch) == ([7], 7)
-    assert ("router" in kinds_of(result), result.points[0].engine_step_ms > 0) == (False, True)
+    assert {"router", "slow_front_end"}.isdisjoint(kinds_of(result))
+    assert result.points[0].engine_step_ms == pytest.approx(5, rel=0.05)
 
 
 def test_metrics_that_go_back_in_the_middle_of_a_sweep_end_it():
@@ -76,11 +91,13 @@ def test_metrics_that_go_back_in_the_middle_of_a_sweep_end_it():
 
 
 @pytest.mark.parametrize("room", [1500, 40])
-def test_a_long_prefill_beside_a_short_one_is_no_limit(room, impatient, tmp_path, monkeypatch):
+def test_a_long_prefill_beside_a_short_one_is_no_limit(
+    room, impatient, on_the_clock, tmp_path, monkeypatch
+):
     monkeypatch.setattr("kvfill.measure.engines.server.backend.MAX_STREAMS", 2)
     (trace := tmp_path / "t.jsonl").write_text('{"input_length": 20}\n{"input_length": 600}\n')
     slow = {"prefill_ms_a_token": 2.5, "receipt": None, "max_model_len": 600 + room, "step_ms": 4}
-    with in_a_thread(**slow) as server:
+    with on_the_clock(**slow) as server:
         settings = {"prompts": trace, "strategy": "prefill"}
         if room > 1000:
             assert [point.batch for point in bench(server, batches=[2], **settings).points] == [2]
@@ -91,8 +108,8 @@ def test_a_long_prefill_beside_a_short_one_is_no_limit(room, impatient, tmp_path
     assert "limit_not_shown" in kinds_of(result)
 
 
-def test_a_limit_that_requests_wait_at_is_found(impatient):
-    with in_a_thread(max_num_seqs=5) as server:
+def test_a_limit_that_requests_wait_at_is_found(impatient, on_the_clock):
+    with on_the_clock(max_num_seqs=5) as server:
         (skipped,) = bench(server, batches=[12]).skipped
     assert (skipped.largest_batch, "--max-num-seqs" in skipped.reason) == (5, True)
 
@@ -123,8 +140,10 @@ def test_the_client_takes_about_the_bytes_of_the_bodies_and_refuses_too_many():
 
 
 @pytest.mark.parametrize(("tokens_per_chunk", "asked"), [(1, [False]), (4, [False, True])])
-def test_a_count_in_each_chunk_is_asked_for_only_where_it_is_needed(tokens_per_chunk, asked):
-    with in_a_thread(tokens_per_chunk=tokens_per_chunk) as server:
+def test_a_count_in_each_chunk_is_asked_for_only_where_it_is_needed(
+    tokens_per_chunk, asked, on_the_clock
+):
+    with on_the_clock(tokens_per_chunk=tokens_per_chunk) as server:
         (point,) = bench(server, contexts=[100], output_len=64, repeats=2).points
     timed = [body for body in server.bodies if len(body["prompt"]) == 100]
     counts = [body["stream_options"]["continuous_usage_stats"] for body in timed]

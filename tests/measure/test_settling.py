@@ -11,16 +11,17 @@ from tests.support.scripted import StepByStep, sweep
 
 
 class Card(StepByStep):
-    """Its steps take 10% longer after 1.5 s of load."""
+    """Its steps take 10% longer after 1.5 s of load, and a rest of 0.3 s undoes that."""
 
-    def __init__(self, step_ms, is_on_gpu=True, room=1 << 20):
+    def __init__(self, step_ms, is_on_gpu=True, room=1 << 20, rest_ms=0):
         super().__init__(self._step_ms)
         self.info = replace(self.info, is_on_gpu=is_on_gpu, max_model_len=1 << 20)
         self.cold_ms, self.loaded_ms, self.room, self.outputs = step_ms, 0, room, []
+        self.rest_ms, self.now = rest_ms, 0.0
 
     def _step_ms(self, batch, step):
         self.loaded_ms += (ms := self.cold_ms * (1.1 if self.loaded_ms > 1500 else 1))
-        return ms
+        return ms + self.rest_ms * (step == 0)
 
     def exceeded_limit(self, shape):
         is_over = shape.output_len > self.room or sum(shape.prompt_lengths.values()) > 4
@@ -28,11 +29,27 @@ class Card(StepByStep):
 
     def run(self, prompts, output_len):
         self.outputs.append(output_len)
-        return super().run(prompts, output_len)
+        self.loaded_ms *= self.rest_ms < 300
+        run = super().run(prompts, output_len)
+        run.sent_at, self.now = self.now, self.now + run.timeline.time.max()
+        return run
+
+
+def test_a_card_that_rests_during_each_admission_is_brought_under_load_each_time():
+    result = sweep(Card(5, rest_ms=400), contexts=[32768])
+    assert result.points[0].repeat_tpot_ms == pytest.approx([5.5] * 3)
+    assert result.caveats == []
+
+
+@pytest.mark.parametrize(("context", "room"), [(1024, 999), (32768, 60)])
+def test_with_no_room_for_that_the_point_says_that_the_card_had_rested(context, room):
+    result = sweep(Card(5, rest_ms=400, room=room), contexts=[context])
+    assert result.points[0].tpot_ms == pytest.approx(5)
+    assert [caveat.kind for caveat in result.caveats] == ["rested_gpu"]
 
 
 @pytest.mark.parametrize(
-    ("context", "room", "output_len"), [(32768, 999, 134), (1024, 999, 72), (32768, 40, 32)]
+    ("context", "room", "output_len"), [(32768, 999, 134), (1024, 999, 72), (32768, 40, 40)]
 )
 def test_only_the_settled_card_is_timed_for_long_enough(context, room, output_len):
     card = Card(5, room=room)

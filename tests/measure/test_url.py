@@ -17,15 +17,24 @@ from kvfill.cli.main import main
 from kvfill.measure.engines.server.client import base_url
 from kvfill.measure.process.signals import Terminated, raising_on_termination
 from tests.support.processes import kvfill_without
-from tests.support.scripted_server import in_a_thread
+from tests.support.scripted_server import ScriptedServer, in_a_thread
+from tests.support.virtual_clock import on_a_virtual_clock
 
 KEY = "sk-s3cret"
 
 
+# For a test of what the client concludes from times, which must not be the machine's.
+on_the_clock = pytest.mark.parametrize("server", ["virtual clock"], indirect=True)
+
+
 @pytest.fixture
-def server():
-    with in_a_thread() as server:
-        yield server
+def server(request, monkeypatch):
+    if hasattr(request, "param"):
+        with on_a_virtual_clock(monkeypatch, server := ScriptedServer()):
+            yield server
+    else:
+        with in_a_thread() as server:
+            yield server
 
 
 @pytest.fixture
@@ -84,6 +93,7 @@ def test_metrics_that_miss_some_requests_are_not_believed(server, bench):
     assert "counts only some of its requests" in result.warnings[0]
 
 
+@on_the_clock
 def test_outputs_grow_until_a_slowly_admitted_batch_decodes_together(server, bench):
     server.admits_per_step = 1
     code, _, result = bench("--batch", "64", "--context", "16")
@@ -92,6 +102,7 @@ def test_outputs_grow_until_a_slowly_admitted_batch_decodes_together(server, ben
     assert any("contexts had grown" in warning for warning in result.warnings)
 
 
+@on_the_clock
 def test_a_slow_admission_with_no_room_to_wait_for_it_invents_no_limit(server, bench):
     server.admits_per_step = 1
     _, shown, result = bench("--batch", "80,2", "--context", "4050")
@@ -103,6 +114,7 @@ def test_a_slow_admission_with_no_room_to_wait_for_it_invents_no_limit(server, b
     ("setting", "words"),
     [("tokens_per_chunk", "several steps' tokens"), ("chunks_per_write", "is a bottleneck")],
 )
+@on_the_clock
 def test_tokens_that_arrive_together_are_counted_and_warned_of(setting, words, server, bench):
     setattr(server, setting, 20)
     _, shown, result = bench("--batch", "2")

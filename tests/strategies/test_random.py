@@ -27,7 +27,7 @@ def test_values_do_not_depend_on_the_layout(layout):
 
 
 def test_a_refill_gives_the_same_values():
-    rig = Rig(extra={"strategy": "random"})
+    rig = Rig(extra={"strategy": "random", "on_preempt": "refill"})
     request = rig.add(PROMPT)
     rig.step()
     first = rig.pages(request, 6)

@@ -116,8 +116,8 @@ def test_a_lora_request_is_never_exact(replay):
     assert receipt_of(rig, request)[0] == "tiled"
 
 
-def test_after_a_preemption_only_the_generated_part_is_recomputed(replay):
-    rig = Rig(extra=replay())
+def test_after_a_refill_only_the_generated_part_is_recomputed(replay):
+    rig = Rig(extra=replay() | {"on_preempt": "refill"})
     request = rig.add(PROMPT, max_tokens=30)
     for _ in range(20):
         rig.step()

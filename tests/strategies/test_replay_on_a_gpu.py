@@ -8,12 +8,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from vllm.third_party import pynvml
 
 from benchmarks.measuring import CountedCalls, calls_in
 from kvfill.core.fill import filler
 from kvfill.core.fill.filler import Filler
 from kvfill.core.fill.replay import spare, stitcher
 from kvfill.core.vllm import compat
+from kvfill.core.vllm.identity import identity
+from kvfill.core.vllm.recorder import recorded_layers
 from kvfill.core.vllm.worker import describe_cache
 from kvfill.core.writer import Place, bus, gpu_kernel, torch_path, writer
 from kvfill.errors import KVFillError
@@ -21,6 +24,7 @@ from tests.support import groups as kv
 from tests.support.formats import FORMATS, case, with_modules
 from tests.support.gpu import SimulatedGpu, WaitsForbidden
 from tests.support.passages import Stitched
+from tests.support.recordings import write_recording
 from tests.support.replays import replay_on_rig
 from tests.support.rig import Rig, make_config
 from tests.support.tokens import prompt_of
@@ -289,13 +293,25 @@ def test_a_worker_keeps_to_its_share_of_a_container(
     monkeypatch.setattr(spare.os, "sysconf", of_96_gib.get)
     monkeypatch.setattr(compat, "get_cgroup_memory_limit", lambda: container)
     monkeypatch.setattr(compat, "available_cpu_count", lambda: 16)
+    monkeypatch.setattr(compat, "_gpus_on_host", lambda: 1)
     found = compat.spare_resources(config)
     assert (found.for_pinning(1 << 40) / 2**30, found.threads) == (pinned_gib, threads)
+
+
+def test_eight_ranks_of_a_dense_model_pin_a_quarter_of_the_machine(monkeypatch):
+    config = make_config()
+    vars(config.parallel_config).update(data_parallel_size=8, data_parallel_size_local=8)
+    config.parallel_config.reconfigure_for_independent_dp_rank()  # as each engine does
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 8)
+    monkeypatch.setattr(compat, "get_cgroup_memory_limit", lambda: 16 << 30)
+    assert 8 * compat.spare_resources(config).for_pinning(4 << 30) == 4 << 30
 
 
 def test_two_strategies_on_one_worker_share_what_it_may_pin(tmp_path, monkeypatch):
     SimulatedGpu(monkeypatch)
     monkeypatch.setattr(compat, "get_cgroup_memory_limit", lambda: 12 << 20)
+    monkeypatch.setattr(compat, "_gpus_on_host", lambda: 1)
     rig, _ = replaying(tmp_path)
     groups = rig.worker._groups
     cache = describe_cache(rig.config, groups)
@@ -400,3 +416,19 @@ def test_two_strategies_on_one_worker_share_the_margin(monkeypatch):
     found = room_on_80_gib(monkeypatch, WHOLE_DEVICE, 4)
     found.take(CUDA, 200 << 20)
     assert found.for_stream(CUDA) == 56 << 20
+
+
+def test_on_vllms_defaults_only_the_last_passage_crosses_the_bus(tmp_path, monkeypatch):
+    """With Llama 3.1 8B's 128 KiB for a token, and the least margin that vLLM leaves to torch."""
+    token_bytes, passages = 128 << 10, [prompt_of(257, seed) for seed in range(12)]
+    groups = [kv.attention(layers=1, num_kv_heads=256, head_size=128)]
+    rig = Rig(groups, num_blocks=2)
+    write_recording(tmp_path, passages, [recorded_layers(rig.worker._groups)], identity(rig.config))
+    room = room_on_80_gib(monkeypatch, WHOLE_DEVICE, 1, 0, 0.5).for_stream(CUDA)
+    gpu = SimulatedGpu(monkeypatch, for_stream=room)
+    strategy = {"name": "replay", "path": str(tmp_path), "on_miss": "stitch", "verify": False}
+    rig = Rig(groups, {"strategy": strategy}, num_blocks=260)
+    rig.add(4096)
+    gpu.crossed = 0
+    rig.step()
+    assert gpu.crossed <= 256 * token_bytes

@@ -251,8 +251,8 @@ def test_one_more_turn_stays_exact_unless_the_prompt_ends_with_a_passage(stitche
     assert rig.metrics["requests_filled:stitched"] == 1
 
 
-def test_after_a_preemption_the_last_passage_ends_where_the_context_now_does(stitched):
-    rig = stitched.rig()
+def test_after_a_refill_the_last_passage_ends_where_the_context_now_does(stitched):
+    rig = stitched.rig(on_preempt="refill")
     request = rig.add(prompt_of(200) + PASSAGES[0], max_tokens=20)
     for _ in range(5):
         rig.step()

@@ -5,15 +5,17 @@ import json
 import pytest
 import torch
 
-from tests.support.installed import INTERPRETED
+from tests.support.installed import HAS_GPU, INTERPRETED
 from tests.support.processes import in_process
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3})
-SMALL = ["--enforce-eager", "--kv-cache-memory-bytes", "64M", "--no-enable-prefix-caching"]
+# Even with a cache of fixed size, vLLM refuses to start unless this share of a GPU is free.
+SHARE = ["--gpu-memory-utilization", "0.1"] * HAS_GPU
+SMALL = ["--enforce-eager", "--kv-cache-memory-bytes", "64M", "--no-enable-prefix-caching", *SHARE]
 SMOLLM_FLAGS = [
     *("--enforce-eager", "--dtype", "float32", "--max-model-len", "2200"),
-    *("--kv-cache-memory-bytes", "512M"),
+    *("--kv-cache-memory-bytes", "512M", *SHARE),
 ]
 FP8 = ["--kv-cache-dtype", "fp8"]
 NEEDS_FP8 = pytest.mark.skipif(
@@ -71,6 +73,7 @@ def generate(model, extra, prompts, **engine):
 
     transfer = {"kv_connector": "KVFillConnector", "kv_role": "kv_both"}
     defaults = {"enforce_eager": True, "dtype": "float32", "kv_cache_memory_bytes": 256 << 20}
+    defaults |= {"gpu_memory_utilization": 0.1} if HAS_GPU else {}
     llm = LLM(
         str(model),
         kv_transfer_config=transfer | {"kv_connector_extra_config": extra},

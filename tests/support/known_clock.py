@@ -10,6 +10,7 @@ import json
 import os
 import time
 from types import SimpleNamespace
+from typing import ClassVar
 
 import torch
 from vllm.distributed.kv_transfer import kv_transfer_state
@@ -76,6 +77,8 @@ class Device:
     graphs = None  # what `give_graphs` takes
     core = None  # of the processor, for the engine alone
     sampling_log = None  # a file that gets each request's length and sampling, as JSON lines
+    ms_to_admit = 0.0  # of the host's time for each request, in which the device has no work
+    steps: ClassVar[list] = []  # when each began and ended on the device
     busy_until = 0.0  # when the work that its stream has been given will be done
 
 
@@ -97,12 +100,13 @@ class Event:
 
 
 def become_a_gpu(config):
-    """In what torch and NVML answer. By the virtual clock, a step could not hide a reading."""
+    """In what torch and NVML answer."""
 
-    def power_mw():
-        is_loaded = Device.clock.now() < Device.busy_until + 0.01
-        Device.clock.wait_until(Device.clock.now() + 1)
-        return 697_000 if is_loaded else 70_000
+    def power_mw(seconds):
+        now = Device.clock.now()
+        busy = sum(max(0, min(end, now) - max(start, now - seconds)) for start, end in Device.steps)
+        Device.clock.wait_until(now + 0.001)
+        return 697_000 if busy > 0.6 * seconds else 70_000 + 627_000 * busy / seconds
 
     config.device_config.device_type = "cuda"
     torch.Event = Event
@@ -114,10 +118,20 @@ def become_a_gpu(config):
 
 
 def answer_for_nvml(power_mw):
+    """`power_mw` gives the mean over the last seconds, of which NVML's plain call takes one."""
+
+    def fields(handle, names):
+        assert names == [pynvml.NVML_FI_DEV_POWER_INSTANT]
+        field = pynvml.c_nvmlFieldValue_t(nvmlReturn=pynvml.NVML_SUCCESS)
+        field.value.uiVal = round(power_mw(0.025))
+        return [field]
+
     pynvml.nvmlInit = lambda: None
+    pynvml.nvmlDeviceGetCount = lambda: 1
     pynvml.nvmlDeviceGetHandleByUUID = {"GPU-0123": "card"}.__getitem__
     pynvml.nvmlDeviceGetClockInfo = lambda handle, kind: {pynvml.NVML_CLOCK_SM: 1830}[kind]
-    pynvml.nvmlDeviceGetPowerUsage = lambda handle: power_mw()
+    pynvml.nvmlDeviceGetPowerUsage = lambda handle: power_mw(1)
+    pynvml.nvmlDeviceGetFieldValues = fields
 
 
 class PendingOutput(AsyncModelRunnerOutput):
@@ -186,6 +200,8 @@ class Worker:
         if not step.total_num_scheduled_tokens:
             return self._connector.no_forward(step)
         for new in step.scheduled_new_reqs:
+            if Device.ms_to_admit:
+                Device.clock.wait_until(Device.clock.now() + Device.ms_to_admit / 1000)
             self._uncomputed[new.req_id] = len(new.prefill_token_ids) - new.num_computed_tokens
             self._samples = new.sampling_params.temperature > 0
             if Device.sampling_log:
@@ -217,6 +233,8 @@ class Worker:
             moment = self._idle_from[stage] = max(moment, idle_from) + seconds
         self._sampled_at.update(dict.fromkeys(requests, moment))
         Device.busy_until = moment
+        if Device.is_gpu:
+            Device.steps.append((moment - seconds, moment))
         return moment
 
     def _sample(self, request_id, num_scheduled):

@@ -90,10 +90,11 @@ class Stitched:
                     )
                 recording.add(prompt_id(token_bytes(passage)), len(passage), [file.finish()])
 
-    def rig(self, num_blocks=160, **options):
+    def rig(self, num_blocks=160, on_preempt="recompute", **options):
         built_in = {} if "name" in options else {"name": "replay", "on_miss": "stitch"}
         choice = {"path": str(self._folder), **built_in, **options}
-        return Rig(self._groups, {"strategy": choice}, num_blocks=num_blocks, **self._rig)
+        extra = {"strategy": choice, "on_preempt": on_preempt}
+        return Rig(self._groups, extra, num_blocks=num_blocks, **self._rig)
 
     def prompts(self, *lengths, **options):
         return list(stitched_prompts(RecordingReader(self._folder), lengths, [0], **options))

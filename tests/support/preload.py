@@ -3,7 +3,6 @@
 import gc
 import importlib.util
 import multiprocessing
-import shutil
 
 from numba.extending import is_jitted
 from vllm.model_executor.models import registry
@@ -11,7 +10,8 @@ from vllm.platforms import current_platform
 from vllm.v1.engine import coordinator, utils
 from vllm.v1.executor import multiproc_executor
 
-from tests.support.installed import LATEST
+from kvfill.measure.sweep import settling
+from tests.support.installed import HAS_GPU, LATEST
 
 MODULES = [
     "kvfill.cli.main",
@@ -22,7 +22,6 @@ MODULES = [
     "vllm.entrypoints.cli.serve",
 ]
 # With a GPU, these could start CUDA, which a fork does not survive.
-HAS_GPU = bool(shutil.which("nvidia-smi"))
 if not HAS_GPU:
     MODULES += [
         "kvfill.core.writer.cpu_kernel",
@@ -42,6 +41,10 @@ for module in MODULES:
 if not HAS_GPU:
     current_platform.register_triton_kernel_overrides()
     current_platform.register_triton_kernel_overrides = lambda: None
+
+# Tests count steps and bytes, which are then the same on a GPU as on a CPU.
+if HAS_GPU:
+    settling.SETTLING_SECONDS = settling.TIMED_SECONDS = 0
 
 # Each engine would compile the n-gram drafter for longer than it then drafts.
 if importlib.util.find_spec(NGRAM_DRAFTER := "vllm.v1.spec_decode.ngram_proposer"):

@@ -1,5 +1,7 @@
 """Runs each engine in a process of its own, forked from one that has already imported vLLM."""
 
+import itertools
+import math
 import multiprocessing
 import os
 import signal
@@ -9,6 +11,9 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+import pytest
+import torch
 
 from kvfill.measure.process import isolation
 
@@ -21,6 +26,10 @@ ENGINE_ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "PYTHONPATH": str(ROOT),
 }
+RANK_FLAGS = (
+    *("-tp", "-pp", "-dp"),
+    *("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size"),
+)
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
@@ -31,7 +40,16 @@ class Finished(NamedTuple):
     err: str
 
 
+def skip_without_enough_gpus(words):
+    """On a CPU, and on the known clock, ranks need no device of their own."""
+    words = [str(word) for word in words]
+    ranks = math.prod(int(size) for flag, size in itertools.pairwise(words) if flag in RANK_FLAGS)
+    if 0 < torch.cuda.device_count() < ranks and not any("known_clock" in each for each in words):
+        pytest.skip(f"it needs {ranks} GPUs")
+
+
 def in_process(function, *args, **kwargs):
+    skip_without_enough_gpus(word for each in args if isinstance(each, list) for word in each)
     os.environ.update(ENGINE_ENVIRONMENT)
     with ProcessPoolExecutor(1, CONTEXT) as pool:
         return pool.submit(function, *args, **kwargs).result()
@@ -53,6 +71,7 @@ def kvfill_without(modules, folder, *arguments):
 
 def start_vllm(arguments, log, **environment):
     """Start the `vllm` command as the leader of a process group, with its output in a file."""
+    skip_without_enough_gpus(arguments)
     os.environ.update(ENGINE_ENVIRONMENT)
     log.touch()
     process = CONTEXT.Process(target=_vllm, args=(list(map(str, arguments)), log, environment))

@@ -92,7 +92,7 @@ def nvfp4_ds_mla(layer, rows):
     """flashmla_sparse.py: the scale of block s is at byte 8 * (s & 3) + (s >> 2) of the last 32."""
     pages = layer[rows]
     scales = pages[..., [320 + 8 * (s & 3) + (s >> 2) for s in range(32)]]
-    latent = _dequantize_nvfp4(pages[..., :256], scales)
+    latent = dequantize_nvfp4(pages[..., :256], scales)
     return torch.cat([latent, pages[..., 256:320].view(FP8).float()], -1)
 
 
@@ -102,7 +102,7 @@ def flashinfer_nvfp4(swizzled):
         sizes = layer.shape[1] // 2, layer.shape[3] * 16 // 9  # KV heads, and a head's channels
         data, scales, order = views(layer, *sizes[: len(inspect.signature(views).parameters) - 1])
         sides = [part.view(torch.uint8)[rows] for part in (*data, *scales)]
-        return _nvfp4_sides(
+        return nvfp4_sides(
             *(side if order == "HND" else side.transpose(1, 2) for side in sides), swizzled
         )
 
@@ -115,22 +115,22 @@ def minimax_nvfp4(layer, rows):
     for slots in layer.split(2, dim=1):
         (keys, key_scales), (values, value_scales) = map(nvfp4_split_data_scale, slots.split(1, 1))
         parts = [part.view(torch.uint8)[rows] for part in (keys, values, key_scales, value_scales)]
-        heads.append(_nvfp4_sides(*parts, swizzled=True))
+        heads.append(nvfp4_sides(*parts, swizzled=True))
     return torch.cat(heads, dim=1)
 
 
-def _nvfp4_sides(keys, values, key_scales, value_scales, swizzled):
+def nvfp4_sides(keys, values, key_scales, value_scales, swizzled):
     if swizzled:  # nvfp4_kv_cache_kernels.cu: swizzle_scale_offset
         tokens, count = value_scales.shape[2:]
         t, s = torch.arange(tokens)[:, None], torch.arange(count)
         value_scales = value_scales[
             :, :, t // 4 * 4 + s // (count // 4), s % (count // 4) * 4 + t % 4
         ]
-    sides = _dequantize_nvfp4(keys, key_scales), _dequantize_nvfp4(values, value_scales)
+    sides = dequantize_nvfp4(keys, key_scales), dequantize_nvfp4(values, value_scales)
     return torch.cat(sides, dim=-1)
 
 
-def _dequantize_nvfp4(data, scales):
+def dequantize_nvfp4(data, scales):
     flat = data.flatten(0, 2).contiguous(), scales.flatten(0, 2).contiguous()
     values = dequantize_to_dtype(*flat, torch.tensor(1.0), torch.float32, swizzle=False)
     return values.view(*data.shape[:3], -1)

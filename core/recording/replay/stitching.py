@@ -21,8 +21,10 @@ Ints = NDArray[np.int64]
 SINK_TOKENS = 16
 # A last passage that is chosen for a prompt ends in the second half of so many tokens.
 CHOSEN_TOKENS = 1024
-# The stream takes at most one part in so many of the bank. The recorded files get the rest.
-STREAM_SHARE = 4
+# The stream takes at most one part in so many of the bank. The recorded files get the rest. Of the
+# default bank that is all a device has room for on vLLM's defaults, and any more of the stream
+# would cross the bus at every admission.
+STREAM_SHARE = 8
 # A key holds the context's length, where its last passage ends among all tokens, and a salt.
 LENGTH_BITS, ENDING_BITS, SALT_BITS = 24, 31, 8
 

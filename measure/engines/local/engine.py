@@ -15,6 +15,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from vllm import SamplingParams
+from vllm.config import KVTransferConfig
 from vllm.inputs import tokens_input
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
@@ -24,7 +25,7 @@ from kvfill.core.vllm.own_engine import (
     OwnEngineConnector,
     Reply,
     call_connector,
-    own_engine_transfer_config,
+    own_connector,
 )
 from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
@@ -43,6 +44,7 @@ from kvfill.measure.engines.local import step_timer
 from kvfill.measure.engines.local.capacity import Capacity
 from kvfill.measure.engines.local.step_log import StepLog
 from kvfill.measure.engines.provenance import describe_engine, describe_worker, engine_info
+from kvfill.measure.engines.recipe_connector import own_transfer_config
 from kvfill.measure.progress import Announcer, OnProgress, Progress
 from kvfill.measure.results.models import Provenance
 
@@ -83,13 +85,15 @@ class InProcessEngine:
 
     def _start(self) -> None:
         flags = self._flags
-        flags.args.kv_transfer_config = own_engine_transfer_config(self._first_strategy)
+        module = OwnEngineConnector.__module__
+        transfer = own_transfer_config(flags.replaced_transfer, module, self._first_strategy)
+        flags.args.kv_transfer_config = KVTransferConfig(**transfer)
         # With the defaults of `vllm serve`.
         self._llm = LLMEngine.from_engine_args(flags.args, UsageContext.OPENAI_API_SERVER)
         self._core = engine_core_of(self._llm)
         self.config: VllmConfig = self._llm.vllm_config
         self.scheduler: Scheduler = self._core.scheduler
-        self.connector: OwnEngineConnector = self.scheduler.connector
+        self.connector = own_connector(self.scheduler.connector)
         self.info = engine_info(
             self.config,
             flags,

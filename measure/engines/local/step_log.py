@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from vllm.v1.engine import FinishReason
 
+from kvfill.core.vllm.own_engine import own_counts
 from kvfill.errors import EngineError
 from kvfill.measure.backend import DraftEvent, Run, Timeline
 
@@ -102,7 +103,7 @@ class StepLog:
         if self._cache_usage is None and self.is_steady:
             self._cache_usage = stats.kv_cache_usage
         if stats.kv_connector_stats:
-            self._counts.update(stats.kv_connector_stats)
+            self._counts.update(own_counts(stats.kv_connector_stats))
         if drafts := stats.spec_decoding_stats:
             event = DraftEvent(time, drafts.num_draft_tokens, drafts.num_accepted_tokens)
             self._drafts.append(event)

@@ -27,6 +27,7 @@ from kvfill.measure.engines.cards import Cards, mark_load
 from kvfill.measure.engines.flags import EngineFlags, cause_of
 from kvfill.measure.engines.graphs import Graphs
 from kvfill.measure.engines.provenance import describe_engine, engine_info
+from kvfill.measure.engines.recipe_connector import own_transfer_config
 from kvfill.measure.engines.serve_flags import SERVER_FLAGS, split_options
 from kvfill.measure.engines.server import connector
 from kvfill.measure.engines.server.backend import Server
@@ -171,12 +172,7 @@ def _front_ends(flags: EngineFlags, config: VllmConfig, largest_batch: int) -> l
 
 
 def _command(flags: EngineFlags, config: VllmConfig, strategy: object, port: int) -> list[str]:
-    transfer = {
-        "kv_connector": connector.DecodeBenchConnector.__name__,
-        "kv_connector_module_path": connector.__name__,
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {"strategy": strategy},
-    }
+    transfer = own_transfer_config(flags.replaced_transfer, connector.__name__, strategy)
     args, caches = flags.args, config.cache_config.enable_prefix_caching
     return [
         *(sys.executable, "-P", "-m", VLLM_COMMAND, "serve", flags.model),

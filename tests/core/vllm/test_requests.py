@@ -65,8 +65,8 @@ def test_metrics_reach_prometheus_and_the_log_line():
 
 
 @pytest.mark.parametrize("prompt", [1, 40])
-def test_a_preempted_request_is_filled_again(prompt):
-    rig = Rig()
+def test_a_preempted_request_can_be_filled_again(prompt):
+    rig = Rig(extra={"on_preempt": "refill"})
     request = rig.add(prompt, max_tokens=60)
     for _ in range(50):
         rig.step()
@@ -82,8 +82,8 @@ def test_a_preempted_request_is_filled_again(prompt):
 
 
 @pytest.mark.parametrize("prompt", [1, 40])
-def test_a_preempted_request_can_be_left_to_the_engine(prompt):
-    rig = Rig(extra={"on_preempt": "recompute"})
+def test_a_preempted_request_is_left_to_the_engine(prompt):
+    rig = Rig()
     request = rig.add(prompt, max_tokens=60)
     for _ in range(50):
         rig.step()
@@ -103,7 +103,7 @@ def test_a_request_that_waits_for_room_is_counted_and_hashed_once(monkeypatch):
     monkeypatch.setattr(
         inputs, "key_of_long", lambda data: hashed.append(len(data)) or real_key_of_long(data)
     )
-    rig = Rig(extra={"strategy": "random"}, num_blocks=12)
+    rig = Rig(extra={"strategy": "random", "on_preempt": "refill"}, num_blocks=12)
     requests = [rig.add(75, max_tokens=30) for _ in range(3)]
     rig.run()
     assert sum(request.num_preemptions for request in requests) == rig.metrics["refills"] > 0
