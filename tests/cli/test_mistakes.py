@@ -56,7 +56,7 @@ def test_help_and_version_do_not_wait_for_torch(arguments, tmp_path):
 def test_a_missing_vllm_gets_one_line(tmp_path):
     done = kvfill_without(["vllm"], tmp_path, "bench", "model")
     assert done.returncode == 1
-    assert done.stderr.startswith("kvfill: vLLM is not installed; kvfill supports")
+    assert done.stderr.startswith("kvfill: vLLM is not installed; kvfill is tested on")
     assert done.stderr.count("\n") == 1
 
 
@@ -64,5 +64,5 @@ def test_a_vllm_that_lacks_something_gets_one_line(monkeypatch):
     import kvfill
 
     monkeypatch.delattr("vllm.v1.kv_cache_interface.create_kv_cache_views")
-    with pytest.raises(ImportError, match=r"^this vLLM lacks create_kv_cache_views .*0\.35$"):
+    with pytest.raises(ImportError, match=r"because vLLM \S+ lacks \S+create_kv_cache_views"):
         _ = kvfill.KVFillConnector

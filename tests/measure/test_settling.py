@@ -49,7 +49,7 @@ def test_with_no_room_for_that_the_point_says_that_the_card_had_rested(context, 
 
 
 @pytest.mark.parametrize(
-    ("context", "room", "output_len"), [(32768, 999, 134), (1024, 999, 72), (32768, 40, 40)]
+    ("context", "room", "output_len"), [(32768, 999, 133), (1024, 999, 73), (32768, 40, 40)]
 )
 def test_only_the_settled_card_is_timed_for_long_enough(context, room, output_len):
     card = Card(5, room=room)
@@ -65,9 +65,9 @@ def test_off_a_gpu_nothing_is_added():
     assert card.outputs[1:] == [32] * 3
 
 
-def test_slow_steps_lose_one_run_and_short_runs_stop_at_the_cap():
+def test_slow_steps_lose_no_run_and_short_runs_stop_at_the_cap():
     card = Card(100)
-    assert (len(sweep(card).points[0].repeat_tpot_ms), card.outputs[1:]) == (3, [32] * 4)
+    assert (len(sweep(card).points[0].repeat_tpot_ms), card.outputs[1:]) == (3, [32] * 3)
     assert len(sweep(Card(5), output_len=4).points[0].repeat_tpot_ms) == MAX_PRECISE_REPEATS
 
 
