@@ -35,7 +35,8 @@ def leave_something_to_fill(
         # A sliding window may lack the prefix too, and a fill writes only what follows the hit.
         is_whole = all(len(blocks.blocks[g.index]) * g.block_span >= hit for g in attention)
         if hit > offered or not is_whole:
-            return *manager.get_computed_blocks(request, *limits), False
+            blocks, hit, junction = manager.get_computed_blocks(request, *limits)
+            return blocks, hit, junction, False
         if hit == offered:
             hit = (hit - 1) // block_size * block_size
             blocks = manager.truncate_computed_blocks(blocks, hit)
