@@ -10,12 +10,12 @@ from pathlib import Path
 from benchmarks.measuring import print_headings, print_row
 from kvfill.log import WarningCollector
 from kvfill.measure.engines.flags import EngineFlags
-from kvfill.measure.engines.server.backend import Server
-from kvfill.measure.engines.server.client import Client
+from kvfill.measure.engines.http.backend import Server
+from kvfill.measure.engines.http.client import Client
+from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import Announcer, ignore
-from kvfill.measure.stats.intervals import paired_change, relative_margin
-from kvfill.measure.stats.timer import time_run
-from kvfill.measure.workload.requests import Workload
+from kvfill.measure.results.intervals import paired_change, relative_margin
+from kvfill.measure.results.timer import time_run
 from tests.support.engines import SMOLLM, SMOLLM_FLAGS, flags_for
 from tests.support.servers import serving
 

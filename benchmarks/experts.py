@@ -14,9 +14,9 @@ from kvfill.measure.engines.local.engine import running_engine
 from kvfill.measure.engines.local.probes import run_probed
 from kvfill.measure.fills.choice import RealOptions, stitching_of
 from kvfill.measure.fills.starter import cached_starter
+from kvfill.measure.inputs.passages import stitched_prompts
+from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import ignore
-from kvfill.measure.workload.passages import stitched_prompts
-from kvfill.measure.workload.requests import Workload
 
 FLAGS = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "4G"]
 BATCH, OUTPUT_LEN = 8, 32

@@ -14,10 +14,10 @@ from kvfill.log import WarningCollector
 from kvfill.measure import BenchConfig
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.local.engine import running_engine
+from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import ignore
 from kvfill.measure.results.models import BenchProvenance
 from kvfill.measure.sweep.grid import Sweep
-from kvfill.measure.workload.requests import Workload
 from tests.support.known_clock import FLAGS, Device
 
 TINY_LLAMA = Path(__file__).parents[1] / "tests/data/tiny-models/llama.json"

@@ -13,7 +13,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from kvfill.measure import SizeConfig
-from kvfill.measure.prompts.files import read_prompt_file
+from kvfill.measure.inputs.files import read_prompt_file
 from kvfill.measure.sizing.traffic import Traffic, read_requests_of
 
 COUNTS = (100_000, 1_000_000)

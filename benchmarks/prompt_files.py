@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from kvfill.measure.prompts.files import read_prompt_file
+from kvfill.measure.inputs.files import read_prompt_file
 
 CAP_BYTES = 1 << 30
 FILE_BYTES = 1000 << 20

@@ -20,8 +20,8 @@ from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.local.engine import running_engine
 from kvfill.measure.fills.choice import RealOptions, replay_of, stitching_of
 from kvfill.measure.fills.starter import cached_starter
+from kvfill.measure.inputs.passages import DEFAULT_BANK_MIB, stitched_prompts
 from kvfill.measure.progress import ignore
-from kvfill.measure.workload.passages import DEFAULT_BANK_MIB, stitched_prompts
 from kvfill.plugins import RecordingReader as Passages
 
 FLAGS = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "2G"]

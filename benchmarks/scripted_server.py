@@ -7,8 +7,8 @@ import time
 
 from benchmarks.measuring import print_headings, print_row
 from kvfill.measure import BenchConfig
-from kvfill.measure.jobs.bench import run_bench
 from kvfill.measure.progress import ignore
+from kvfill.measure.sweep.job import run_bench
 from tests.support.scripted_server import in_a_thread
 
 STEP_MS, CONTEXT, OUTPUT_LEN = 20.0, 256, 128

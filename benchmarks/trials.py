@@ -20,10 +20,10 @@ from typing import NamedTuple
 
 from benchmarks.measuring import print_headings, print_row
 from kvfill.measure import SizeConfig
-from kvfill.measure.jobs.size import sizer_of
 from kvfill.measure.progress import ignore
+from kvfill.measure.results.intervals import paired_change
+from kvfill.measure.sizing.job import sizer_of
 from kvfill.measure.sizing.search import Setting
-from kvfill.measure.stats.intervals import paired_change
 from tests.support.engines import SMOLLM, SMOLLM_FLAGS
 from tests.support.pools import steady, write_trace
 from tests.support.servers import serving

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from kvfill.errors import KVFillError
 from kvfill.measure.config import EngineConfig, TimingConfig
-from kvfill.measure.reports.saving import writable
+from kvfill.measure.results.saving import writable
 from kvfill.text import first_problem, parse_json
 
 ConfigType = TypeVar("ConfigType", bound=EngineConfig)

@@ -11,8 +11,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from kvfill.measure.progress import Progress
-from kvfill.measure.reports.layout import Table
-from kvfill.measure.results.size import Measured
+from kvfill.measure.results.layout import Table
+from kvfill.measure.sizing.result import Measured
 from kvfill.text import one_line
 
 # A file or a pipe has no width to keep to.

@@ -23,7 +23,7 @@ from kvfill.cli.commands import (
 from kvfill.cli.configuration_arguments import with_varied_flags_joined
 from kvfill.cli.deployment_arguments import with_key_claimed
 from kvfill.errors import KVFillError
-from kvfill.measure.process.signals import Terminated, raising_on_termination
+from kvfill.measure.engines.process.signals import Terminated, raising_on_termination
 from kvfill.text import one_line
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130

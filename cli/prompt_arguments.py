@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 from kvfill.cli.arguments import at_least
-from kvfill.measure.prompts.options import FORMAT_NAMES, TimeUnit
+from kvfill.measure.prompt_options import FORMAT_NAMES, TimeUnit
 
 PROMPTS_HELP = "JSON Lines, JSON, CSV, TSV, Parquet or text: a file, a folder or a pipe"
 

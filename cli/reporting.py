@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from kvfill.cli.console import Screen, print_lines, print_table
+from kvfill.measure.commands import report_of
 from kvfill.measure.config import SavedConfig
 from kvfill.measure.progress import OnProgress
-from kvfill.measure.reports import report_of
-from kvfill.measure.reports.layout import Report
-from kvfill.measure.reports.ranking import Ranking
+from kvfill.measure.results.layout import Report
+from kvfill.measure.sweep.ranking import Ranking
 
 ConfigType = TypeVar("ConfigType", bound=SavedConfig)
 ResultType = TypeVar("ResultType")

@@ -12,14 +12,14 @@ from kvfill.cli.console import Screen, print_lines
 from kvfill.cli.deployment_arguments import require_model_or_url
 from kvfill.cli.reporting import print_ranking, print_report, run_and_report
 from kvfill.errors import KVFillError
+from kvfill.measure.commands import report_of
 from kvfill.measure.configurations.turns import ConfigType, Job, ResultType, Turns
 from kvfill.measure.progress import Progress, ignore
-from kvfill.measure.reports import report_of
-from kvfill.measure.reports.ranking import Ranking, rank, warnings_of
-from kvfill.measure.reports.saving import ResultFiles, write_text
-from kvfill.measure.reports.size_ranking import rank_sizings
 from kvfill.measure.results.models import BenchResult
-from kvfill.measure.results.size import SizeResult
+from kvfill.measure.results.saving import ResultFiles, write_text
+from kvfill.measure.sizing.ranking import rank_sizings
+from kvfill.measure.sizing.result import SizeResult
+from kvfill.measure.sweep.ranking import Ranking, rank, warnings_of
 
 
 def run_job(job: Job[ConfigType, ResultType], args: Namespace) -> list[ResultType]:
@@ -72,7 +72,7 @@ def _run_several(turns: Turns[ConfigType, ResultType], html_path: Path | None) -
 
 
 def _write_page(turns: Turns[ConfigType, ResultType], paths: list[Path]) -> None:
-    from kvfill.measure.reports.page import (
+    from kvfill.measure.results.page import (
         sizings_page,
         sweeps_page,
     )  # matplotlib is slow to import.

@@ -14,7 +14,7 @@ from kvfill.measure.results.models import (
     Point,
     RecordResult,
 )
-from kvfill.measure.results.size import SizeResult, Trial
+from kvfill.measure.sizing.result import SizeResult, Trial
 
 __all__ = [
     "BenchConfig",

@@ -4,20 +4,20 @@ import math
 from pathlib import Path
 
 from kvfill.errors import EngineError, KVFillError
+from kvfill.measure.comparison.job import run_compare
 from kvfill.measure.config import BenchConfig, CompareConfig, RecordConfig, SizeConfig
-from kvfill.measure.jobs.bench import run_bench
-from kvfill.measure.jobs.compare import run_compare
-from kvfill.measure.jobs.record import run_record
-from kvfill.measure.jobs.size import run_size
-from kvfill.measure.process.isolation import run_isolated
+from kvfill.measure.engines.process.isolation import run_isolated
+from kvfill.measure.fills.job import run_record
 from kvfill.measure.progress import OnProgress, Progress, ignore
-from kvfill.measure.reports.saving import ResultFiles
 from kvfill.measure.results.load import load_comparable
 from kvfill.measure.results.models import BenchResult, CompareResult, DiffResult, RecordResult
-from kvfill.measure.results.size import SizeResult
+from kvfill.measure.results.saving import ResultFiles
 from kvfill.measure.sizing.diff import diff_sizings
+from kvfill.measure.sizing.job import run_size
+from kvfill.measure.sizing.result import SizeResult
 from kvfill.measure.sweep.diff import diff as diff_sweeps
 from kvfill.measure.sweep.explaining import awaits_explaining, cut_short
+from kvfill.measure.sweep.job import run_bench
 
 
 def bench(config: BenchConfig, progress: OnProgress | None = None) -> BenchResult:

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from kvfill.measure.prompts.options import PromptOptions
+from kvfill.measure.prompt_options import PromptOptions
 
 DEFAULT_CONTEXTS = (1024,)
 DEFAULT_COMPARE_COUNT, DEFAULT_COMPARE_CONTEXT = 8, 1024

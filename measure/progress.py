@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from kvfill.log import WarningCollector
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.caveats.fill import FillKind
-from kvfill.measure.results.size import Measured
+from kvfill.measure.fills.caveats import FillKind
+from kvfill.measure.sizing.result import Measured
 
 
 @dataclass(frozen=True)

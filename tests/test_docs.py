@@ -14,10 +14,10 @@ import kvfill.plugins
 from kvfill.cli.configuration_arguments import arguments_by_name
 from kvfill.cli.main import build_parser, main, parse
 from kvfill.measure import config
+from kvfill.measure.api import size as sizings
 from kvfill.measure.engines.serve_flags import parse_serve_flags
 from kvfill.measure.results import models as results
-from kvfill.measure.results import size as sizings
-from kvfill.measure.results.csv import COLUMNS
+from kvfill.measure.sweep.csv import COLUMNS
 from scripts.make_reference import reference
 
 ROOT = Path(__file__).parents[1]

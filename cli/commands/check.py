@@ -14,8 +14,8 @@ from kvfill.cli.prompt_arguments import PROMPTS_HELP, add_format_arguments
 from kvfill.core.vllm.requirement import NEWEST, TESTED, installed_version, untested_notice
 from kvfill.errors import KVFillError
 from kvfill.measure.engines.features import FEATURES
-from kvfill.measure.prompts.files import read_prompt_file
-from kvfill.measure.prompts.options import PromptOptions
+from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.prompt_options import PromptOptions
 from kvfill.text import counted, one_line, parse_json
 
 EXTRA = "kv_connector_extra_config"
@@ -72,7 +72,7 @@ def _check_vllm(as_json: bool) -> None:
 
 
 def _check_prompts(args: Namespace) -> None:
-    from kvfill.measure.workload.trace import describe_file
+    from kvfill.measure.inputs.trace import describe_file
 
     file = read_prompt_file(args.prompts, PromptOptions.model_validate(vars(args)))
     found, lines = describe_file(file)

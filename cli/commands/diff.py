@@ -6,8 +6,8 @@ from pathlib import Path
 
 from kvfill.cli import arguments
 from kvfill.measure import diff
-from kvfill.measure.reports.difference import difference_report
-from kvfill.measure.reports.saving import require_no_input, write_text
+from kvfill.measure.results.saving import require_no_input, write_text
+from kvfill.measure.sweep.diff_report import difference_report
 
 SLOWER = 3
 

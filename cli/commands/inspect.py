@@ -46,7 +46,7 @@ def run(args: Namespace) -> None:
 
 def _show(summary: dict[str, Any]) -> None:
     from kvfill.cli.console import print_lines, print_table
-    from kvfill.measure.reports.layout import Table
+    from kvfill.measure.results.layout import Table
     from kvfill.text import size_text
 
     lengths = [prompt["tokens"] for prompt in summary["prompts"]]

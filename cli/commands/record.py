@@ -7,8 +7,8 @@ from kvfill import measure
 from kvfill.cli import arguments
 from kvfill.cli.prompt_arguments import add_prompt_arguments
 from kvfill.errors import KVFillError
-from kvfill.measure.caveats.fill import FillKind
 from kvfill.measure.config import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES, RecordConfig
+from kvfill.measure.fills.caveats import FillKind
 from kvfill.text import counted
 
 

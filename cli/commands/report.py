@@ -6,15 +6,15 @@ from pathlib import Path
 
 from kvfill.cli import arguments
 from kvfill.errors import KVFillError
+from kvfill.measure.commands import report_of
 from kvfill.measure.config import MAX_CONFIGURATIONS
-from kvfill.measure.reports import report_of
-from kvfill.measure.reports.exports import EXPORTS, Export
-from kvfill.measure.reports.ranking import rank
-from kvfill.measure.reports.saving import require_no_input, write_text
-from kvfill.measure.reports.size_ranking import rank_sizings
 from kvfill.measure.results.load import load, load_comparable, load_sweep
 from kvfill.measure.results.models import BenchResult
-from kvfill.measure.results.size import SizeResult
+from kvfill.measure.results.saving import require_no_input, write_text
+from kvfill.measure.sizing.ranking import rank_sizings
+from kvfill.measure.sizing.result import SizeResult
+from kvfill.measure.sweep.exports import EXPORTS, Export
+from kvfill.measure.sweep.ranking import rank
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -79,7 +79,7 @@ def run(args: Namespace) -> None:
     if len(sizings) > 1:
         print_ranking(by_cost)
     if args.html:
-        from kvfill.measure.reports import page  # matplotlib is slow to import.
+        from kvfill.measure.results import page
 
         if sweeps:
             write_text(args.html, page.sweeps_page(sweeps, args.max_tpot_ms))

@@ -11,7 +11,7 @@ from kvfill.cli.prompt_arguments import PROMPTS_HELP, add_format_arguments
 from kvfill.errors import KVFillError
 from kvfill.measure.config import SizeConfig
 from kvfill.measure.configurations.turns import Job
-from kvfill.measure.results.size import SizeResult
+from kvfill.measure.sizing.result import SizeResult
 from kvfill.measure.sizing.starts import over_starts
 
 

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from kvfill.cli.console import print_table
-    from kvfill.measure.reports.layout import Table
+    from kvfill.measure.results.layout import Table
     from kvfill.plugins.discovery import discover
 
     registry = discover()

@@ -7,22 +7,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from kvfill.errors import KVFillError
 from kvfill.measure.backend import Backend, Run
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.caveats.engine import EngineKind
-from kvfill.measure.caveats.fill import FillKind
-from kvfill.measure.caveats.timing import TimingKind
-from kvfill.measure.comparison.exactness import ExactnessCheck, exactness_caveats
 from kvfill.measure.comparison.verdict import Judge, cheapest_within
 from kvfill.measure.config import CompareConfig, StrategyChoice
+from kvfill.measure.engines.caveats import EngineKind
 from kvfill.measure.engines.local.engine import InProcessEngine
 from kvfill.measure.engines.local.probes import Probed, run_probed
+from kvfill.measure.engines.warm_up import settled_run
+from kvfill.measure.fills.caveats import FillKind
+from kvfill.measure.fills.exactness import ExactnessCheck, exactness_caveats
+from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import OnProgress, Progress
+from kvfill.measure.results.intervals import paired_change
 from kvfill.measure.results.models import CompareProvenance, CompareResult, Outcome
 from kvfill.measure.results.provenance import forcing_caveats
-from kvfill.measure.stats.intervals import paired_change
-from kvfill.measure.stats.search import largest_passing
-from kvfill.measure.stats.timer import Timing, first_token_ms, pooled, time_run
-from kvfill.measure.sweep.settling import settled_run
-from kvfill.measure.workload.requests import Workload
+from kvfill.measure.results.timer import Timing, first_token_ms, pooled, time_run
+from kvfill.measure.sweep.caveats import TimingKind
+from kvfill.measure.sweep.search import largest_passing
 from kvfill.plugins.discovery import PREFILL
 
 

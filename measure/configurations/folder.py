@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvfill.errors import KVFillError
-from kvfill.measure.reports.saving import to_json, writable, write_text
 from kvfill.measure.results.models import Result
+from kvfill.measure.results.saving import to_json, writable, write_text
 
 LONGEST_STEM_BYTES = 160
 

@@ -14,7 +14,7 @@ from kvfill.measure.configurations.folder import Folder
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.load import load
 from kvfill.measure.results.models import BenchResult
-from kvfill.measure.results.size import SizeResult
+from kvfill.measure.sizing.result import SizeResult
 from kvfill.text import one_line
 
 ConfigType = TypeVar("ConfigType", BenchConfig, SizeConfig)

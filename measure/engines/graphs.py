@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvfill.measure.backend import Run
-from kvfill.measure.caveats.engine import EngineKind
+from kvfill.measure.engines.caveats import EngineKind
 from kvfill.measure.engines.compat import graph_sizes
 from kvfill.text import counted
 

@@ -9,8 +9,8 @@ from typing import Any
 from kvfill.errors import KVFillError
 from kvfill.measure.engines.chat import ChatRenderer
 from kvfill.measure.engines.flags import EngineFlags, cause_of
-from kvfill.measure.prompts.files import PromptFile
-from kvfill.measure.prompts.records import Entry
+from kvfill.measure.inputs.files import PromptFile
+from kvfill.measure.inputs.records import Entry
 from kvfill.text import counted
 
 # Over all the prompts, which are held as lists.

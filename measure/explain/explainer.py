@@ -9,16 +9,16 @@ from vllm.v1.worker.worker_base import WorkerBase
 from kvfill.core.vllm.own_engine import own_connector
 from kvfill.measure.backend import BatchShape
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.caveats.explanation import ExplanationKind
 from kvfill.measure.engines.local.engine import InProcessEngine
 from kvfill.measure.explain import watch
 from kvfill.measure.explain.bandwidth import read_gb_per_s
+from kvfill.measure.explain.caveats import ExplanationKind
 from kvfill.measure.explain.inventory import Inventory, draft_passes, inventory_of
+from kvfill.measure.explain.result import Part
 from kvfill.measure.explain.step import Step, Uncountable, reason
+from kvfill.measure.inputs.lengths import Mix
+from kvfill.measure.inputs.workload import Workload, has_room_for
 from kvfill.measure.results.models import Explanation, Point
-from kvfill.measure.results.parts import Part
-from kvfill.measure.workload.lengths import Mix
-from kvfill.measure.workload.requests import Workload, has_room_for
 
 STEPS = 20  # that are watched, warm-up included
 BARE_STEPS = 10  # that follow them, to show what the profiler adds

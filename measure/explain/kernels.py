@@ -7,7 +7,7 @@ a match decides, whatever the letter case. A name that does not tell its job is 
 import re
 from functools import cache
 
-from kvfill.measure.results.parts import Part
+from kvfill.measure.explain.result import Part
 
 # torch.compile names a kernel after every operator near it, so most words in it tell nothing.
 COMPILED = r"^triton_(poi|red|per|for)_"

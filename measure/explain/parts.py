@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kvfill.measure.explain.kernels import BETWEEN_STAGES, part_of
-from kvfill.measure.results.parts import Part
+from kvfill.measure.explain.result import Part
 
 LEAST_BARE_STEPS = 5
 

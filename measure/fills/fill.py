@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from kvfill.measure.backend import EngineInfo
 from kvfill.measure.config import StrategyChoice
-from kvfill.measure.workload.lengths import Mix
-from kvfill.measure.workload.requests import Workload
+from kvfill.measure.inputs.lengths import Mix
+from kvfill.measure.inputs.workload import Workload
 
 if TYPE_CHECKING:
     from kvfill.core.recording.reader import RecordingReader

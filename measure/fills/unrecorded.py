@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvfill.core.recording.page_file import token_bytes
 from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.recording.replay.index import PromptIndex
-from kvfill.measure.caveats.fill import FillKind
+from kvfill.measure.fills.caveats import FillKind
 
 
 def warn_of_unrecorded(prompts: Sequence[list[int]], recording: RecordingReader) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from kvfill.errors import KVFillError
-from kvfill.measure.results.csv import from_csv
 from kvfill.measure.results.models import FORMAT_VERSION, BenchResult, CompareResult
-from kvfill.measure.results.size import Measured, SizeResult
+from kvfill.measure.sizing.result import Measured, SizeResult
+from kvfill.measure.sweep.csv import from_csv
 from kvfill.text import first_problem, parse_json, read_text
 
 MAX_RESULT_BYTES = 64 << 20

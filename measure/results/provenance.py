@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.caveats.engine import EngineKind
+from kvfill.measure.engines.caveats import EngineKind
 from kvfill.measure.results.models import Provenance
 
 # These differ between two runs of one configuration.

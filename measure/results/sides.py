@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.caveats.diff import DiffKind
+from kvfill.measure.results.caveats import DiffKind
 from kvfill.measure.results.models import Provenance
 
 

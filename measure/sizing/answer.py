@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvfill.measure.results.size import SizeProvenance, SizeResult, TrafficSummary, Trial
+from kvfill.measure.sizing.result import SizeProvenance, SizeResult, TrafficSummary, Trial
 from kvfill.measure.sizing.search import Outcomes, Setting, answer
 
 

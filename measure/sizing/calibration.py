@@ -5,14 +5,14 @@ import numpy as np
 from kvfill.errors import KVFillError
 from kvfill.measure.backend import Backend, BatchRefused, NeverTogether
 from kvfill.measure.config import SEARCHED_BATCH
+from kvfill.measure.inputs.lengths import Mix, OneLength, decode_steps
+from kvfill.measure.inputs.lengths import Traffic as TrafficMix
+from kvfill.measure.inputs.workload import Workload, longest_context
+from kvfill.measure.results.timer import first_token_ms, time_run
 from kvfill.measure.sizing.load import STEP_TOKENS
 from kvfill.measure.sizing.pace import Replica, Sample
 from kvfill.measure.sizing.traffic import Traffic
-from kvfill.measure.stats.search import largest_passing
-from kvfill.measure.stats.timer import first_token_ms, time_run
-from kvfill.measure.workload.lengths import Mix, OneLength, decode_steps
-from kvfill.measure.workload.lengths import Traffic as TrafficMix
-from kvfill.measure.workload.requests import Workload, longest_context
+from kvfill.measure.sweep.search import largest_passing
 
 OUTPUT_LEN = 24
 GROWTH = 4

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.caveats.fill import FillKind
-from kvfill.measure.caveats.server import ServerKind
-from kvfill.measure.caveats.size import SizeKind
-from kvfill.measure.caveats.timing import TimingKind
+from kvfill.measure.engines.http.caveats import ServerKind
+from kvfill.measure.fills.caveats import FillKind
 from kvfill.measure.results.provenance import forcing_caveats
-from kvfill.measure.results.size import SizeResult, Trial
-from kvfill.measure.stats.target import Target
+from kvfill.measure.sizing.caveats import SizeKind
+from kvfill.measure.sizing.result import SizeResult, Trial
+from kvfill.measure.sweep.caveats import TimingKind
 from kvfill.measure.sweep.checks import LAG, ON_PASSAGES, steps_for
+from kvfill.measure.sweep.target import Target
 from kvfill.text import counted
 
 # The client is behind its schedule when 1% of the requests go out later than this and two tokens.

@@ -3,12 +3,12 @@
 import math
 
 from kvfill.errors import KVFillError
-from kvfill.measure.caveats.size import SizeKind
-from kvfill.measure.reports.size_ranking import same_question
 from kvfill.measure.results.models import DiffResult, SizeChange
 from kvfill.measure.results.provenance import differing
 from kvfill.measure.results.sides import caveats_of_both
-from kvfill.measure.results.size import SizeResult
+from kvfill.measure.sizing.caveats import SizeKind
+from kvfill.measure.sizing.ranking import same_question
+from kvfill.measure.sizing.result import SizeResult
 
 FIGURES = ("replicas", "devices", "requests_per_s_per_replica", "cost_per_million_tokens")
 

@@ -4,12 +4,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kvfill.measure.backend import Played
-from kvfill.measure.results.size import Failure, Moment, Spread, Trial
+from kvfill.measure.inputs.trace_table import Floats
+from kvfill.measure.results.timer import gaps_between
 from kvfill.measure.sizing.pace import Replica, Sample
 from kvfill.measure.sizing.plan import Plan
-from kvfill.measure.stats.target import Target
-from kvfill.measure.stats.timer import gaps_between
-from kvfill.measure.workload.trace_table import Floats
+from kvfill.measure.sizing.result import Failure, Moment, Spread, Trial
+from kvfill.measure.sweep.target import Target
 
 MOMENTS = 60
 # The queue has grown once more than this share of the requests wait longer than admission takes.

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kvfill.measure.workload.trace_table import Floats, Trace
+from kvfill.measure.inputs.trace_table import Floats, Trace
 
 # A step reads each request's context, and computes one token for it. That costs about as much as
 # reading so many tokens more.

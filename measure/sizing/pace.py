@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvfill.measure.inputs.trace_table import Floats, Trace
 from kvfill.measure.sizing.load import STEP_TOKENS
-from kvfill.measure.workload.trace_table import Floats, Trace
 
 # Each trial counts so many times as much as all that was seen before it.
 RECENCY = 3.0

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kvfill.measure.backend import Scheduled
+from kvfill.measure.inputs.sharing import NO_PARENT, SharedPrompts, Tokens, sharing_of
+from kvfill.measure.inputs.trace_table import Floats, Ints, Trace
+from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.sizing.load import Load
 from kvfill.measure.sizing.pace import Course, Replica
 from kvfill.measure.sizing.shares import deal
 from kvfill.measure.sizing.traffic import Window
-from kvfill.measure.workload.requests import Workload
-from kvfill.measure.workload.sharing import NO_PARENT, SharedPrompts, Tokens, sharing_of
-from kvfill.measure.workload.trace_table import Floats, Ints, Trace
 
 # At its own pace, a replica may be busiest earlier. The window moves for this much more load.
 BUSIER = 1.1

@@ -4,9 +4,9 @@ import heapq
 
 import numpy as np
 
+from kvfill.measure.inputs.trace_table import Ints, Trace
 from kvfill.measure.sizing.load import STEP_TOKENS, Load
 from kvfill.measure.sizing.traffic import Window
-from kvfill.measure.workload.trace_table import Ints, Trace
 
 
 def deal(trace: Trace, replicas: int, pace: float) -> Ints:

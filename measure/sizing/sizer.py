@@ -8,19 +8,19 @@ from kvfill.errors import KVFillError
 from kvfill.measure.backend import Played, TrafficBackend
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.config import MAX_PROMPT_TOKENS, SEARCHED_BATCH
+from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.results.size import SizeProvenance, SizeResult, Trial
 from kvfill.measure.sizing import checks, search
 from kvfill.measure.sizing.answer import outcomes_of, result_of
 from kvfill.measure.sizing.calibration import calibrate
 from kvfill.measure.sizing.judge import Judged
 from kvfill.measure.sizing.pace import Course
 from kvfill.measure.sizing.plan import Forecast, Plan, plan_of, schedule_of
+from kvfill.measure.sizing.result import SizeProvenance, SizeResult, Trial
 from kvfill.measure.sizing.search import Setting
 from kvfill.measure.sizing.shares import shares_of
 from kvfill.measure.sizing.traffic import Traffic, Window
-from kvfill.measure.stats.target import Target
-from kvfill.measure.workload.requests import Workload
+from kvfill.measure.sweep.target import Target
 from kvfill.text import counted
 
 # A warm start that was off by this share of the trial's peak could have decided its outcome.

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from kvfill.measure.caveats import of_repeated_runs
-from kvfill.measure.caveats.size import SizeKind
-from kvfill.measure.reports.layout import listed
-from kvfill.measure.results.size import SizeResult
+from kvfill.measure.results.layout import listed
+from kvfill.measure.sizing.caveats import SizeKind
+from kvfill.measure.sizing.result import SizeResult
 
 
 def over_starts(starts: Sequence[SizeResult]) -> SizeResult:

@@ -10,21 +10,21 @@ import numpy as np
 
 from kvfill.errors import KVFillError
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.caveats.size import SizeKind
 from kvfill.measure.config import SizeConfig
-from kvfill.measure.prompts.files import PromptFile
-from kvfill.measure.prompts.records import Blocks, Entry
-from kvfill.measure.results.size import TrafficSummary
-from kvfill.measure.sizing.load import Load
-from kvfill.measure.workload import arrivals
-from kvfill.measure.workload.trace import Tokenizer, sample_of
-from kvfill.measure.workload.trace_table import (
+from kvfill.measure.inputs import arrivals
+from kvfill.measure.inputs.files import PromptFile
+from kvfill.measure.inputs.records import Blocks, Entry
+from kvfill.measure.inputs.trace import Tokenizer, sample_of
+from kvfill.measure.inputs.trace_table import (
     UNKNOWN,
     Floats,
     Trace,
     decoding_requests,
     read_trace,
 )
+from kvfill.measure.sizing.caveats import SizeKind
+from kvfill.measure.sizing.load import Load
+from kvfill.measure.sizing.result import TrafficSummary
 from kvfill.text import counted
 
 TOKENIZED_AT_ONCE = 4096

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.caveats.fill import FillKind
-from kvfill.measure.caveats.server import ServerKind
-from kvfill.measure.caveats.timing import TimingKind
 from kvfill.measure.config import NOISY_PERCENT
+from kvfill.measure.engines.http.caveats import ServerKind
+from kvfill.measure.fills.caveats import FillKind
 from kvfill.measure.results.models import BenchProvenance, MaxBatch, Point
 from kvfill.measure.results.provenance import forcing_caveats
-from kvfill.measure.stats.target import mean_differs, mean_ms
+from kvfill.measure.sweep.caveats import TimingKind
+from kvfill.measure.sweep.target import mean_differs, mean_ms
 from kvfill.text import counted
 
 # A run with fewer timed steps has had no warm-up to speak of.

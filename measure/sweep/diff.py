@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 from kvfill.errors import KVFillError
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.caveats.diff import DiffKind
+from kvfill.measure.results.caveats import DiffKind
+from kvfill.measure.results.intervals import RISK, Sample, unpaired_changes
 from kvfill.measure.results.load import load_sweep
 from kvfill.measure.results.models import (
     BatchChange,
@@ -22,9 +23,8 @@ from kvfill.measure.results.models import (
 )
 from kvfill.measure.results.provenance import differing
 from kvfill.measure.results.sides import caveats_of_both
-from kvfill.measure.stats.intervals import RISK, Sample, unpaired_changes
-from kvfill.measure.stats.search import FAILED, open_range
-from kvfill.measure.stats.target import Target, mean_ms, trial_of
+from kvfill.measure.sweep.search import FAILED, open_range
+from kvfill.measure.sweep.target import Target, mean_ms, trial_of
 from kvfill.text import counted
 
 # A point's context as it was asked for, its mix and its batch.

@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 from kvfill.measure.backend import Backend, BatchRefused, NeverTogether
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.caveats.server import ServerKind
 from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
+from kvfill.measure.engines.http.caveats import ServerKind
+from kvfill.measure.engines.warm_up import Settling, longer_output
+from kvfill.measure.inputs.lengths import Mix
+from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import (
     BY_THE_TARGET,
@@ -18,7 +21,12 @@ from kvfill.measure.results.models import (
     Point,
     Skipped,
 )
-from kvfill.measure.stats.search import (
+from kvfill.measure.results.timer import time_run
+from kvfill.measure.sweep import checks
+from kvfill.measure.sweep.checks import steps_for
+from kvfill.measure.sweep.explaining import Explain, with_explanations
+from kvfill.measure.sweep.point import Repeats
+from kvfill.measure.sweep.search import (
     FAILED,
     Trial,
     bracket,
@@ -26,15 +34,7 @@ from kvfill.measure.stats.search import (
     next_batch,
     open_range,
 )
-from kvfill.measure.stats.target import trial_of
-from kvfill.measure.stats.timer import time_run
-from kvfill.measure.sweep import checks
-from kvfill.measure.sweep.checks import steps_for
-from kvfill.measure.sweep.explaining import Explain, with_explanations
-from kvfill.measure.sweep.point import Repeats
-from kvfill.measure.sweep.settling import Settling, longer_output
-from kvfill.measure.workload.lengths import Mix
-from kvfill.measure.workload.requests import Workload
+from kvfill.measure.sweep.target import trial_of
 
 # No engine takes more requests than this.
 MAX_BATCH = 1 << 30

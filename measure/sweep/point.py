@@ -9,10 +9,10 @@ import numpy as np
 from kvfill.measure.backend import Run
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.config import NOISY_PERCENT
+from kvfill.measure.inputs.lengths import Mix
+from kvfill.measure.results.intervals import percentile_interval, relative_margin
 from kvfill.measure.results.models import BenchProvenance, Point
-from kvfill.measure.stats.intervals import percentile_interval, relative_margin
-from kvfill.measure.stats.timer import Timing, first_token_ms, pooled
-from kvfill.measure.workload.lengths import Mix
+from kvfill.measure.results.timer import Timing, first_token_ms, pooled
 
 # The fields that a point takes from its runs, and how it makes one value of several.
 FIGURES: dict[str, Callable[[Sequence[Any]], Any]] = {

@@ -10,13 +10,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from kvfill.measure.caveats import Caveat, of_repeated_runs
-from kvfill.measure.caveats.timing import TimingKind
 from kvfill.measure.config import NOISY_PERCENT
+from kvfill.measure.results.intervals import relative_margin, students_t
 from kvfill.measure.results.models import BenchProvenance, BenchResult, MaxBatch, Point, Skipped
-from kvfill.measure.stats.intervals import relative_margin, students_t
-from kvfill.measure.stats.target import mean_ms, trial_of
 from kvfill.measure.sweep import checks
+from kvfill.measure.sweep.caveats import TimingKind
 from kvfill.measure.sweep.point import FIGURES
+from kvfill.measure.sweep.target import mean_ms, trial_of
 
 Item = TypeVar("Item")
 # How each field is made of the starts' values. The others are the first start's.

@@ -11,7 +11,7 @@ import pytest
 from kvfill.cli.main import main
 from kvfill.errors import EngineError
 from kvfill.measure import load
-from kvfill.measure.reports import page
+from kvfill.measure.results import page
 from tests.support.scripted import ScriptedBackend, sweep
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}

@@ -1,8 +1,8 @@
 from kvfill.cli import console
 from kvfill.cli.console import Screen, print_table
 from kvfill.measure import Progress
-from kvfill.measure.reports import report_of
-from kvfill.measure.reports.layout import Table
+from kvfill.measure.commands import report_of
+from kvfill.measure.results.layout import Table
 from tests.support.scripted import ScriptedBackend, sweep
 
 

@@ -8,8 +8,8 @@ import pytest
 from kvfill.cli.main import main
 from kvfill.errors import EngineError
 from kvfill.measure import load
-from kvfill.measure.jobs import size as job
-from kvfill.measure.reports import page
+from kvfill.measure.api import size as job
+from kvfill.measure.results import page
 from tests.support.pools import VirtualPool, steady, write_trace
 
 

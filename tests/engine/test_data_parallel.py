@@ -128,7 +128,7 @@ def test_a_server_of_ours_tells_its_graphs_its_power_and_its_own_step(tiny, tmp_
 def fail_on_one_ranks_devices():
     """As a model does whose experts fit only when they are spread."""
     from kvfill.errors import EngineError
-    from kvfill.measure.fills import settle as real
+    from kvfill.measure.fills.auto import settle as real
 
     run_isolated = real.run_isolated
 

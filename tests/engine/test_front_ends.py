@@ -3,8 +3,8 @@
 import pytest
 
 from kvfill import measure
+from kvfill.measure.engines import warm_up
 from kvfill.measure.progress import ignore
-from kvfill.measure.sweep import settling
 from tests.support import slow_front_end
 from tests.support.engines import NGRAM
 from tests.support.sampling import OF_THE_MODEL, noted_sampling, with_own_sampling
@@ -17,8 +17,8 @@ STEP_MS, CONTEXT = 30, 100
 
 @pytest.fixture(autouse=True)
 def no_settling(monkeypatch):
-    monkeypatch.setattr(settling, "SETTLING_SECONDS", 0)
-    monkeypatch.setattr(settling, "TIMED_SECONDS", 0)
+    monkeypatch.setattr(warm_up, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(warm_up, "TIMED_SECONDS", 0)
 
 
 def on_the_clock(model, folder, *flags, **environment):

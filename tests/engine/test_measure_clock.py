@@ -8,8 +8,8 @@ import pytest
 
 from kvfill.measure import diff, load
 from kvfill.measure.config import SETTLING_SECONDS, TIMED_SECONDS
-from kvfill.measure.stats.timer import time_run
-from kvfill.measure.sweep import settling
+from kvfill.measure.engines import warm_up
+from kvfill.measure.results.timer import time_run
 from tests.support.engines import NGRAM
 from tests.support.processes import in_process, kvfill
 from tests.support.tokens import prompt_of
@@ -30,7 +30,7 @@ def use_a_virtual_clock(settings):
     from kvfill.measure.engines.local import step_timer
     from tests.support.known_clock import Device, VirtualClock
 
-    settling.SETTLING_SECONDS, settling.TIMED_SECONDS = SETTLING_SECONDS, TIMED_SECONDS
+    warm_up.SETTLING_SECONDS, warm_up.TIMED_SECONDS = SETTLING_SECONDS, TIMED_SECONDS
     Device.clock = clock = VirtualClock()
     in_process.perf_counter = step_timer.perf_counter = clock.now
     process_outputs = OutputProcessor.process_outputs

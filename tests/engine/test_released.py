@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from kvfill.measure import load
-from kvfill.measure.process import isolation
+from kvfill.measure.engines.process import isolation
 from tests.support.processes import ROOT, ForkedChild, in_process, kvfill
 
 pytestmark = pytest.mark.engine

@@ -11,9 +11,9 @@ import torch
 from kvfill.core.recording.reader import RecordingReader
 from kvfill.measure import BenchConfig, load
 from kvfill.measure.fills.choice import stitching_of
-from kvfill.measure.jobs.bench import run_bench
+from kvfill.measure.inputs.passages import stitched_prompts
 from kvfill.measure.progress import ignore
-from kvfill.measure.workload.passages import stitched_prompts
+from kvfill.measure.sweep.job import run_bench
 from tests.support import drafters
 from tests.support.engines import NGRAM, flags_for, write_prompts
 from tests.support.installed import INTERPRETED

@@ -10,12 +10,12 @@ import pytest
 from kvfill import measure
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.engines.server import backend
-from kvfill.measure.engines.server.client import Client
-from kvfill.measure.jobs.bench import run_bench
+from kvfill.measure.engines import warm_up
+from kvfill.measure.engines.http import backend
+from kvfill.measure.engines.http.client import Client
 from kvfill.measure.progress import Announcer, ignore
-from kvfill.measure.stats.timer import time_run
-from kvfill.measure.sweep import settling
+from kvfill.measure.results.timer import time_run
+from kvfill.measure.sweep.job import run_bench
 from tests.support.engines import NGRAM
 from tests.support.servers import serving
 
@@ -28,8 +28,8 @@ SMALL = ["--num-gpu-blocks-override", "48", "--max-model-len", "1024", "--max-nu
 @pytest.fixture(autouse=True)
 def no_settling(monkeypatch):
     """A server does not say that it is on a CPU, which needs none."""
-    monkeypatch.setattr(settling, "SETTLING_SECONDS", 0)
-    monkeypatch.setattr(settling, "TIMED_SECONDS", 0)
+    monkeypatch.setattr(warm_up, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(warm_up, "TIMED_SECONDS", 0)
 
 
 def bench(server, on_progress=ignore, **settings):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kvfill.measure.stats.timer import time_run
+from kvfill.measure.results.timer import time_run
 from tests.support.engines import flags_for
 from tests.support.processes import in_process
 from tests.support.tokens import prompt_of

@@ -12,7 +12,7 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
 from kvfill.measure.backend import BatchShape
 from kvfill.measure.engines.local.capacity import Capacity
-from kvfill.measure.stats.search import largest_passing
+from kvfill.measure.sweep.search import largest_passing
 from tests.support import groups as kv
 from tests.support.rig import Rig
 

@@ -3,7 +3,7 @@
 import pytest
 from vllm.third_party import pynvml
 
-from kvfill.measure.engines.cards import Cards, Reading, mark_load
+from kvfill.measure.engines.gpu_power import Cards, Reading, mark_load
 from tests.support.scripted import run_of
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from kvfill.cli.main import main
 from kvfill.measure import KVFillError, diff, load
-from kvfill.measure.stats.intervals import students_t
+from kvfill.measure.results.intervals import students_t
 from tests.support.noise import TEMPLATE, failure_rate, result_of, spiky
 from tests.support.scripted import RELEASED, ScriptedBackend, sweep
 

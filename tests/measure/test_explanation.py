@@ -16,14 +16,14 @@ from hypothesis import strategies as st
 
 from kvfill.cli.main import main
 from kvfill.measure import load
-from kvfill.measure.caveats.explanation import ExplanationKind
+from kvfill.measure.commands import report_of
 from kvfill.measure.explain.bandwidth import pieces_of
+from kvfill.measure.explain.caveats import ExplanationKind
 from kvfill.measure.explain.kernels import part_of
 from kvfill.measure.explain.parts import Span, less_the_profilers_time, parts_ms
-from kvfill.measure.reports import report_of
-from kvfill.measure.reports.page import sweeps_page
-from kvfill.measure.results.csv import to_csv
 from kvfill.measure.results.models import Explanation
+from kvfill.measure.results.page import sweeps_page
+from kvfill.measure.sweep.csv import to_csv
 from tests.support.scripted import ScriptedBackend, sweep
 
 MS = 10**6

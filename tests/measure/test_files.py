@@ -13,8 +13,8 @@ import pytest
 
 from kvfill.measure import BenchConfig, BenchResult, CompareResult, KVFillError, Progress, load
 from kvfill.measure.progress import ignore
-from kvfill.measure.reports.saving import ResultFiles
 from kvfill.measure.results.load import MAX_RESULT_BYTES
+from kvfill.measure.results.saving import ResultFiles
 from tests.support.scripted import RELEASED, ScriptedBackend, sweep
 
 HOSTILE = "=1+1 <script>[red]x[/red]\x1b[2J"

@@ -12,12 +12,12 @@ from kvfill.cli.main import build_parser, main, with_model_first
 from kvfill.core.vllm import own_engine
 from kvfill.errors import KVFillError
 from kvfill.measure import BenchConfig
+from kvfill.measure.deployments.own_engine import OwnEngine
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.provenance import WorkerInfo, hardware
 from kvfill.measure.engines.recipe_connector import own_transfer_config
 from kvfill.measure.engines.tokenizer import tokenize
-from kvfill.measure.jobs.own_engine import OwnEngine
-from kvfill.measure.prompts.files import read_prompt_file
+from kvfill.measure.inputs.files import read_prompt_file
 from tests.support.installed import LATEST
 
 

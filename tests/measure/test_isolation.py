@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvfill.measure import BenchConfig, KVFillError
-from kvfill.measure.process.isolation import run_isolated
+from kvfill.measure.engines.process.isolation import run_isolated
 from kvfill.measure.progress import ignore
 from tests.support.jobs import job
 

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from kvfill.measure.process import keeper
+from kvfill.measure.engines.process import keeper
 
 # As vLLM's processes: a worker that is deaf to SIGTERM, under one that does not stop it.
 SERVER = "(trap '' TERM; exec sleep 600) & echo $$ $!; wait"

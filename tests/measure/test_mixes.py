@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfill.measure import load
-from kvfill.measure.reports import report_of
-from kvfill.measure.results.csv import to_csv
-from kvfill.measure.workload.lengths import Range, RealPrompts, Traffic, decode_steps
+from kvfill.measure.commands import report_of
+from kvfill.measure.inputs.lengths import Range, RealPrompts, Traffic, decode_steps
+from kvfill.measure.sweep.csv import to_csv
 from tests.support.scripted import ScriptedBackend, sweep
 
 LENGTHS = st.integers(2, 5000)

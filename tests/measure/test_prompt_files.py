@@ -21,9 +21,9 @@ from hypothesis import strategies as st
 from kvfill.cli.main import main
 from kvfill.errors import KVFillError
 from kvfill.measure.engines.serve_flags import parse_serve_flags
-from kvfill.measure.prompts import files, json_records, source
-from kvfill.measure.prompts.files import read_prompt_file
-from kvfill.measure.prompts.options import PromptOptions
+from kvfill.measure.inputs import files, json_records, source
+from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.prompt_options import PromptOptions
 
 DATA = Path(__file__).parents[1] / "data/prompts"
 TEXTS = ["Name three rivers of Europe.", "Write a short poem, about rain.", "Why is the sky blue?"]

@@ -9,8 +9,8 @@ from kvfill.errors import KVFillError
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.tokenizer import require_count, tokenize
 from kvfill.measure.fills.unrecorded import warn_of_unrecorded
-from kvfill.measure.prompts.files import read_prompt_file
-from kvfill.measure.prompts.source import MAX_BYTES
+from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.inputs.source import MAX_BYTES
 from tests.support.recordings import write_recording
 
 LINES = [

@@ -3,7 +3,7 @@
 import pytest
 
 from kvfill.cli.main import main
-from kvfill.measure.reports.sweep_plots import sweep_plots
+from kvfill.measure.sweep.plots import sweep_plots
 from tests.support.scripted import ScriptedBackend, sweep
 
 

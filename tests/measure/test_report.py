@@ -13,11 +13,11 @@ import pytest
 
 from kvfill.cli.main import main
 from kvfill.measure import load
-from kvfill.measure.reports import report_of
-from kvfill.measure.reports.columns import steps_table
-from kvfill.measure.reports.comparison_plots import comparison_plots
-from kvfill.measure.reports.sweep_plots import sweep_plots
-from kvfill.measure.stats.target import Target
+from kvfill.measure.commands import report_of
+from kvfill.measure.comparison.plots import comparison_plots
+from kvfill.measure.sweep.columns import steps_table
+from kvfill.measure.sweep.plots import sweep_plots
+from kvfill.measure.sweep.target import Target
 from tests.support.scripted import RELEASED, ScriptedBackend, sweep
 
 HOSTILE = "_<script>$\\x$ 中\x1b"

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfill.measure.backend import BatchRefused
-from kvfill.measure.reports.sweep import answers
-from kvfill.measure.stats.search import FAILED, Trial, bracket, largest_passing, next_batch
+from kvfill.measure.sweep.report import answers
+from kvfill.measure.sweep.search import FAILED, Trial, bracket, largest_passing, next_batch
 from tests.support.scripted import ScriptedBackend, run_of, sweep
 
 CURVES = {

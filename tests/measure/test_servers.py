@@ -29,8 +29,8 @@ def kinds_of(result):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("kvfill.measure.engines.server.backend.PATIENCE_SECONDS", 0.3)
-    monkeypatch.setattr("kvfill.measure.engines.server.probe.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("kvfill.measure.engines.http.backend.PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("kvfill.measure.engines.http.probe.SETTLE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_metrics_that_go_back_in_the_middle_of_a_sweep_end_it():
 def test_a_long_prefill_beside_a_short_one_is_no_limit(
     room, impatient, on_the_clock, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("kvfill.measure.engines.server.backend.MAX_STREAMS", 2)
+    monkeypatch.setattr("kvfill.measure.engines.http.backend.MAX_STREAMS", 2)
     (trace := tmp_path / "t.jsonl").write_text('{"input_length": 20}\n{"input_length": 600}\n')
     slow = {"prefill_ms_a_token": 2.5, "receipt": None, "max_model_len": 600 + room, "step_ms": 4}
     with on_the_clock(**slow) as server:
@@ -191,7 +191,7 @@ def test_a_server_of_ours_gets_front_ends_for_its_batch(
     words, cores, batch, count, tiny, monkeypatch
 ):
     from kvfill.measure.engines.flags import EngineFlags
-    from kvfill.measure.engines.server import launch
+    from kvfill.measure.engines.http import launch
 
     monkeypatch.setattr("os.environ", os.environ.copy())
     flags = EngineFlags(str(tiny("llama")), ["-dp", "2", *words.split()], can_serve=True)

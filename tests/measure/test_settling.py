@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from kvfill.measure.config import MAX_PRECISE_REPEATS
-from kvfill.measure.stats.timer import time_run
-from kvfill.measure.sweep.settling import settled_run
+from kvfill.measure.engines.warm_up import settled_run
+from kvfill.measure.results.timer import time_run
 from tests.support.scripted import StepByStep, sweep
 
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from kvfill.errors import KVFillError
 from kvfill.measure import SizeConfig
-from kvfill.measure.prompts.files import read_prompt_file
-from kvfill.measure.reports.size import answers
+from kvfill.measure.inputs.files import read_prompt_file
 from kvfill.measure.sizing import search, sizer
 from kvfill.measure.sizing.load import STEP_TOKENS, Load
 from kvfill.measure.sizing.pace import Replica
 from kvfill.measure.sizing.plan import Forecast
+from kvfill.measure.sizing.report import answers
 from kvfill.measure.sizing.search import Setting
 from kvfill.measure.sizing.shares import deal
 from kvfill.measure.sizing.traffic import Traffic, read_requests_of

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfill.measure.backend import Run
-from kvfill.measure.engines.server.answers import Arrival
-from kvfill.measure.engines.server.observed import timeline_of, without_bursts
-from kvfill.measure.engines.server.ranks import lengths_by_rank
-from kvfill.measure.stats.timer import time_run
+from kvfill.measure.engines.http.answers import Arrival
+from kvfill.measure.engines.http.observed import timeline_of, without_bursts
+from kvfill.measure.engines.http.ranks import lengths_by_rank
+from kvfill.measure.results.timer import time_run
 
 
 def timing_of(streams, steps_per_chunk=None, not_before=0.0, preempted=False):

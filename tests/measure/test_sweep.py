@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvfill.measure.reports import report_of
-from kvfill.measure.reports.columns import steps_table
-from kvfill.measure.stats.search import largest_passing
-from kvfill.measure.workload.requests import random_prompts
+from kvfill.measure.commands import report_of
+from kvfill.measure.inputs.workload import random_prompts
+from kvfill.measure.sweep.columns import steps_table
+from kvfill.measure.sweep.search import largest_passing
 from tests.support.scripted import ScriptedBackend, run_of, sweep
 
 

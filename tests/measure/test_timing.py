@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfill.measure.backend import DeviceEvent, DraftEvent
-from kvfill.measure.engines.server.answers import Arrival
-from kvfill.measure.engines.server.observed import timeline_of
-from kvfill.measure.stats.timer import first_token_ms, time_run
+from kvfill.measure.engines.http.answers import Arrival
+from kvfill.measure.engines.http.observed import timeline_of
+from kvfill.measure.results.timer import first_token_ms, time_run
 from tests.support.scripted import run_of
 
 

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 from kvfill.cli.main import main
 from kvfill.errors import KVFillError
-from kvfill.measure.prompts.files import read_prompt_file
-from kvfill.measure.prompts.options import PromptOptions
-from kvfill.measure.workload.sharing import SharedPrompts, sharing_of
-from kvfill.measure.workload.trace import read_requests
-from kvfill.measure.workload.trace_table import read_trace
+from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.inputs.sharing import SharedPrompts, sharing_of
+from kvfill.measure.inputs.trace import read_requests
+from kvfill.measure.inputs.trace_table import read_trace
+from kvfill.measure.prompt_options import PromptOptions
 
 DATA = Path(__file__).parents[1] / "data/prompts"
 

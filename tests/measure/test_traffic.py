@@ -6,9 +6,9 @@ import statistics
 import pytest
 
 from kvfill.errors import KVFillError
-from kvfill.measure.prompts.files import read_prompt_file
-from kvfill.measure.prompts.options import PromptOptions
-from kvfill.measure.workload.trace import read_requests
+from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.inputs.trace import read_requests
+from kvfill.measure.prompt_options import PromptOptions
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from pydantic import ValidationError
 
 from kvfill import measure
 from kvfill.cli.main import main
-from kvfill.measure.engines.server.client import base_url
-from kvfill.measure.process.signals import Terminated, raising_on_termination
+from kvfill.measure.engines.http.client import base_url
+from kvfill.measure.engines.process.signals import Terminated, raising_on_termination
 from tests.support.processes import kvfill_without
 from tests.support.scripted_server import ScriptedServer, in_a_thread
 from tests.support.virtual_clock import on_a_virtual_clock
@@ -124,7 +124,7 @@ def test_tokens_that_arrive_together_are_counted_and_warned_of(setting, words, s
 
 
 def test_a_client_that_is_always_busy_says_so(bench, monkeypatch):
-    monkeypatch.setattr("kvfill.measure.engines.server.streams.thread_time", time.perf_counter)
+    monkeypatch.setattr("kvfill.measure.engines.http.streams.thread_time", time.perf_counter)
     assert "the client is a bottleneck (100% busy" in bench("--output-len", "200")[1]
 
 

@@ -3,10 +3,10 @@ import random
 import pytest
 
 from kvfill.measure import load
+from kvfill.measure.commands import report_of
 from kvfill.measure.comparison.verdict import Judge, cheapest_within
-from kvfill.measure.reports import report_of
+from kvfill.measure.results.intervals import paired_change
 from kvfill.measure.results.models import Change
-from kvfill.measure.stats.intervals import paired_change
 from tests.support.scripted import RELEASED
 
 RESULT = load(RELEASED / "compare.json")

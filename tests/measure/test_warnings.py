@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from kvfill.log import MAX_WARNINGS, WarningCollector
-from kvfill.measure.caveats.fill import FillKind
+from kvfill.measure.fills.caveats import FillKind
 from kvfill.measure.progress import Announcer
 from kvfill.plugins import logger
 from tests.support.rig import Rig

@@ -7,7 +7,7 @@ import time
 
 from kvfill.errors import EngineError, KVFillError
 from kvfill.measure import Progress, RecordResult
-from kvfill.measure.caveats.engine import EngineKind
+from kvfill.measure.engines.caveats import EngineKind
 
 
 def job(config, on_progress):

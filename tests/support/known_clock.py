@@ -26,8 +26,8 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from kvfill.measure.engines.http import connector
 from kvfill.measure.engines.provenance import describe_device
-from kvfill.measure.engines.server import connector
 from tests.support.graphs import dispatcher_of, give_graphs
 from tests.support.groups import PLANS_WHOLE_MODEL
 from tests.support.sampling import note_sampling

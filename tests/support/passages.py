@@ -15,7 +15,7 @@ from kvfill.core.recording.rotary import RotaryLayers
 from kvfill.core.recording.rotary_fit import frequencies_of
 from kvfill.core.vllm.identity import identity
 from kvfill.core.vllm.recorder import recorded_layers
-from kvfill.measure.workload.passages import stitched_prompts
+from kvfill.measure.inputs.passages import stitched_prompts
 from tests.support.recordings import noise
 from tests.support.rig import Rig, make_config
 

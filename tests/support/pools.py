@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvfill.measure import SizeConfig
+from kvfill.measure.api import size as job
 from kvfill.measure.backend import EngineInfo, Played, Reading, Run, Scheduled, Timeline
+from kvfill.measure.deployments.opened import Opened
 from kvfill.measure.fills.fill import Fill
-from kvfill.measure.jobs import size as job
-from kvfill.measure.jobs.deployment import Opened
 from kvfill.measure.progress import ignore
 from kvfill.measure.results.models import Provenance
 from tests.support.scripted_server import ScriptedServer

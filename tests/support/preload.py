@@ -10,13 +10,13 @@ from vllm.platforms import current_platform
 from vllm.v1.engine import coordinator, utils
 from vllm.v1.executor import multiproc_executor
 
-from kvfill.measure.sweep import settling
+from kvfill.measure.engines import warm_up
 from tests.support.installed import HAS_GPU, LATEST
 
 MODULES = [
     "kvfill.cli.main",
     "kvfill.core.vllm.connector",
-    "kvfill.measure.engines.server.launch",
+    "kvfill.measure.engines.http.launch",
     "tests.support.driver",
     "vllm.entrypoints.llm",
     "vllm.entrypoints.cli.serve",
@@ -44,7 +44,7 @@ if not HAS_GPU:
 
 # Tests count steps and bytes, which are then the same on a GPU as on a CPU.
 if HAS_GPU:
-    settling.SETTLING_SECONDS = settling.TIMED_SECONDS = 0
+    warm_up.SETTLING_SECONDS = warm_up.TIMED_SECONDS = 0
 
 # Each engine would compile the n-gram drafter for longer than it then drafts.
 if importlib.util.find_spec(NGRAM_DRAFTER := "vllm.v1.spec_decode.ngram_proposer"):

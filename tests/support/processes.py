@@ -15,7 +15,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from kvfill.measure.process import isolation
+from kvfill.measure.engines.process import isolation
 
 ROOT = Path(__file__).parents[2]
 ENGINE_ENVIRONMENT = {
@@ -110,7 +110,7 @@ class ForkedChild(multiprocessing.get_context("fork").Process):
 
 def _main(arguments, before):
     from kvfill.cli.main import main
-    from kvfill.measure.engines.server import launch
+    from kvfill.measure.engines.http import launch
 
     isolation._start_child = ForkedChild
     launch.VLLM_COMMAND = "tests.support.forking_vllm"

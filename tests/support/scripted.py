@@ -6,9 +6,9 @@ import numpy as np
 
 from kvfill.measure import BenchConfig, load
 from kvfill.measure.backend import DraftEvent, EngineInfo, Run, Timeline
+from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import ignore
 from kvfill.measure.sweep.grid import Sweep
-from kvfill.measure.workload.requests import Workload
 from tests.support.processes import ROOT
 
 RELEASED = ROOT / "tests/data/release-0.1.0"

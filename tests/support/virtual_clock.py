@@ -8,7 +8,7 @@ import selectors
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from kvfill.measure.engines.server import backend, front_ends, played, probe, schedule, streams
+from kvfill.measure.engines.http import backend, front_ends, played, probe, schedule, streams
 from tests.support import scripted_server
 
 # Reading the clock moves it, as it does a real one. No two events then have the same time.

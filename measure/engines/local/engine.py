@@ -31,7 +31,6 @@ from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.backend import BatchShape, Run
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.engines.cards import Cards
 from kvfill.measure.engines.compat import (
     engine_core_of,
     kernels_already_registered,
@@ -39,6 +38,7 @@ from kvfill.measure.engines.compat import (
     mend_cpu_rejection_sampler,
 )
 from kvfill.measure.engines.flags import EngineFlags, cause_of
+from kvfill.measure.engines.gpu_power import Cards
 from kvfill.measure.engines.graphs import Graphs
 from kvfill.measure.engines.local import step_timer
 from kvfill.measure.engines.local.capacity import Capacity

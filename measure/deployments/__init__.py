@@ -1,0 +1,1 @@
+"""What `bench` and `size` measure: a running server, or an engine or a server that they start."""

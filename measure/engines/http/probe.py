@@ -1,0 +1,85 @@
+"""A few short requests, which show what a server is and does."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from kvfill.measure.caveats import Caveat
+from kvfill.measure.engines.http.caveats import ServerKind
+from kvfill.measure.engines.http.client import COMPLETIONS, Client, ServerError
+from kvfill.measure.engines.http.front_ends import SETTLE_SECONDS, FrontEnds
+from kvfill.measure.engines.http.metrics import Metrics
+from kvfill.measure.engines.http.observed import Accounts
+from kvfill.measure.engines.http.requests import Bodies, prompt_text
+from kvfill.measure.engines.http.streams import Streams
+from kvfill.measure.inputs.workload import random_prompts
+
+SMALLEST_VOCABULARY = 64
+PROBE_REQUESTS, PROBE_TOKENS = 8, 8
+
+
+class Probe(NamedTuple):
+    accounts: Accounts
+    strategy: str | None  # as a receipt names it
+    fingerprint: str
+    vocab_size: int
+    metrics: Metrics  # afterwards; empty if they are not to be believed
+    caveats: list[Caveat]
+
+
+def probe(front_ends: FrontEnds, bodies: Bodies) -> Probe:
+    client, before = front_ends.first, front_ends.agreed_metrics()
+    lengths = [2 * PROBE_TOKENS] * max(PROBE_REQUESTS, len(front_ends.routes))
+    texts = list(map(prompt_text, random_prompts(SMALLEST_VOCABULARY, lengths, (0,))))
+    # No endpoint tells the vocabulary's size, but every generated token lies within it. Sampled
+    # ones could be the padding at its end, so these are greedy.
+    fields = bodies.streaming(PROBE_TOKENS, True) | {"return_token_ids": True, "temperature": 0}
+    requests = bodies.batch(fields, texts, lengths, front_ends.routes)
+    answers = Streams(front_ends, requests, together=False).run(PROBE_TOKENS)
+    receipt = _repeat_one_token(client, bodies)
+
+    after = _counting(front_ends, before, len(lengths) * PROBE_TOKENS)
+    caveats = []
+    if not after:
+        is_vllms = before is None or before
+        fault = "counts only some of its requests" if is_vllms else "is not vLLM's, or is off"
+        caveats.append(ServerKind.ROUTER(fault=fault))
+        front_ends.distrust()
+    accounts = Accounts(answers, lengths, after.since(before) if after and before else after)
+    receipt = next(iter(accounts.receipts), receipt)
+    highest = max(token for each in answers for token in (*each.token_ids, SMALLEST_VOCABULARY))
+    return Probe(
+        accounts=accounts,
+        strategy=client.quote(receipt.get("strategy")) if receipt else None,
+        fingerprint=client.quote(answers[0].fingerprint or "none"),
+        vocab_size=1 << (highest.bit_length() - 1),
+        metrics=after,
+        caveats=caveats,
+    )
+
+
+def _repeat_one_token(client: Client, bodies: Bodies) -> Mapping[str, Any] | None:
+    """Returns its receipt, which vLLM 0.32 gives only to a request that is not streamed.
+
+    Any drafter drafts for it, and the Rust front end shows no speculation before the first draft.
+    """
+    token = [SMALLEST_VOCABULARY - 1]
+    body = bodies.fields(PROBE_TOKENS) | {"temperature": 0, "cache_salt": bodies.new_salt()}
+    body |= {"prompt": token * 2 * PROBE_TOKENS, "allowed_token_ids": token}
+    with suppress(ServerError, LookupError, TypeError):
+        data = client.run(lambda session: client.read(session, COMPLETIONS, body))
+        return {**client.parse(data, COMPLETIONS)["kv_transfer_params"]["kvfill"]}
+    return None
+
+
+def _counting(front_ends: FrontEnds, before: Metrics | None, num_tokens: int) -> Metrics:
+    """The metrics, if every scrape is of the same servers and they have counted these tokens."""
+    deadline = time.monotonic() + SETTLE_SECONDS
+    while before is not None and (after := front_ends.agreed_metrics()):
+        if after.since(before).total("generation_tokens") >= num_tokens:
+            return after
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.2)
+    return Metrics()

@@ -1,0 +1,72 @@
+"""Prompts whose text is what a stitched fill puts in the cache for them."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from kvfill.core.recording.reader import RecordingReader
+from kvfill.core.recording.replay.endings import LEAST_SHARED_TOKENS
+from kvfill.core.recording.replay.stitching import Ints, Stitching
+from kvfill.measure.fills.caveats import FillKind
+from kvfill.strategies.replay import Replay
+
+DEFAULT_BANK_MIB: int = Replay.Options.model_fields["bank_mib"].default
+
+
+def stitched_prompts(
+    recording: RecordingReader,
+    lengths: Sequence[int],
+    seed: Sequence[int],
+    bank_mib: int = DEFAULT_BANK_MIB,
+) -> Iterator[list[int]]:
+    """A batch. No passage ends two prompts until each has ended one, and then at another place."""
+    stitching = Stitching(recording.manifest, bank_mib)
+
+    @functools.cache
+    def tokens_of(passage: int) -> Ints:
+        tokens = recording.tokens(recording.manifest.prompts[passage])
+        return np.frombuffer(tokens, "<i4").astype(np.int64)
+
+    stream = _stream_tokens(stitching, tokens_of)
+    generator = np.random.default_rng(seed)
+    passages = generator.permutation(len(stitching.lengths))
+    first_ends = generator.integers(1 << 31, size=len(passages))
+    turns = -(-len(lengths) // len(passages))
+    repeats = False
+    for request, length in enumerate(lengths):
+        turn, place = divmod(request, len(passages))
+        passage, tokens = int(passages[place]), tokens_of(int(passages[place]))
+        ends = _ends(stitching, passage, length - 1)
+        end = ends[(first_ends[place] + turn * max(1, len(ends) // turns)) % len(ends)]
+        repeats |= turn >= len(ends)
+        # Once a passage has no end left, another next token sends the output another way.
+        last_token = int(tokens[end] if turn < len(ends) else generator.choice(tokens))
+        context = stitching.stitches(
+            np.array([stitching.key(length - 1, passage, end, last_token)])
+        )
+        last_start = min(int(context.last_start[0]), length - 1)
+        earlier = stream[stitching.stream_tokens_at(context, np.arange(last_start))]
+        last_passage = tokens[end - (length - 1 - last_start) : end]
+        yield [*earlier.tolist(), *last_passage.tolist(), last_token]
+    if repeats:
+        FillKind.FEW_PASSAGES.warn()
+
+
+def _ends(stitching: Stitching, passage: int, context: int) -> range:
+    """Where a passage can end so that the context holds all of it, if there is such a place."""
+    earliest, latest = int(stitching.earliest_ends[passage]), int(stitching.latest_ends[passage])
+    shortest = int(stitching.sinks[passage]) + LEAST_SHARED_TOKENS
+    longest = context - int(stitching.sinks[0] - stitching.sinks[passage])
+    if earliest < latest and shortest <= longest < latest:
+        earliest, latest = longest // 2 + 1, longest
+    return range(min(max(earliest, shortest), latest), latest + 1)
+
+
+def _stream_tokens(stitching: Stitching, tokens_of: Callable[[int], Ints]) -> Ints:
+    passages, positions = stitching.stream_origins()
+    # The stream has only the recording's first passages.
+    texts = [tokens_of(passage) for passage in range(passages.max() + 1)]
+    starts = np.cumsum([0, *map(len, texts)])
+    tokens: Ints = np.concatenate(texts)[starts[passages] + positions]
+    return tokens

@@ -1,0 +1,66 @@
+"""A sizing, from its config to its result."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+from kvfill.errors import KVFillError
+from kvfill.measure.backend import TrafficBackend
+from kvfill.measure.config import SEARCHED_BATCH, SizeConfig
+from kvfill.measure.deployments.opened import Deployment
+from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.progress import OnProgress, Progress
+from kvfill.measure.sizing.calibration import OUTPUT_LEN
+from kvfill.measure.sizing.report import window_in_words
+from kvfill.measure.sizing.result import SizeProvenance, SizeResult
+from kvfill.measure.sizing.sizer import Sizer
+from kvfill.measure.sizing.traffic import Traffic, read_requests_of
+
+SETTINGS = {"max_tpot_ms", "percentile", "rate", "window", "price_per_gpu_hour"}
+
+
+def run_size(config: SizeConfig, on_progress: OnProgress) -> SizeResult:
+    with sizer_of(config, on_progress) as sizer:
+        return sizer.run()
+
+
+@contextmanager
+def sizer_of(config: SizeConfig, on_progress: OnProgress) -> Iterator[Sizer]:
+    def say(message: str) -> None:
+        on_progress(Progress(message))
+
+    file = read_prompt_file(Path(config.prompts), config, config.count)
+    # A trace needs no tokenizer, so its faults show before vLLM is imported or a server is asked.
+    deployment = None if file.is_trace else _deployment_of(config, on_progress)
+    trace = read_requests_of(file, config, deployment.tokenize if deployment else None, say)
+    traffic = Traffic(trace, config)
+    deployment = deployment or _deployment_of(config, on_progress)
+    largest_batch = min(traffic.summary.peak_requests, SEARCHED_BATCH)
+    with deployment.open(largest_batch) as (backend, fill, described):
+        if config.price_per_gpu_hour and not described.devices:
+            raise KVFillError("a cost needs the number of the server's GPUs: give --devices")
+        longest = (trace.requests["prompt_len"] + trace.requests["output_len"]).max()
+        if longest > backend.info.max_model_len:
+            traffic = Traffic(trace, config, backend.info.max_model_len)
+        say(window_in_words(traffic.summary))
+        provenance = SizeProvenance(
+            **described.model_dump(),
+            **config.model_dump(include=SETTINGS),
+            strategy=fill.description,
+            strategy_reason=fill.reason,
+            prompts=trace.name,
+        )
+        workload = fill.workload(backend.info, OUTPUT_LEN)
+        yield Sizer(cast(TrafficBackend, backend), workload, traffic, provenance, on_progress)
+
+
+def _deployment_of(config: SizeConfig, on_progress: OnProgress) -> Deployment:
+    """Either is a server."""
+    if config.url is not None:
+        from kvfill.measure.deployments.running_server import RunningServer
+
+        return RunningServer(config, on_progress)
+    from kvfill.measure.deployments.own_engine import OwnEngine  # Only this needs torch.
+
+    return OwnEngine(config, on_progress, for_traffic=True)

@@ -1,1 +1,0 @@
-"""Times, intervals and searches. Nothing here has a clock or an engine."""

@@ -1,0 +1,65 @@
+"""A sweep, from its config to its result."""
+
+from pathlib import Path
+
+from kvfill.measure.backend import Backend
+from kvfill.measure.config import SEARCHED_BATCH, BenchConfig
+from kvfill.measure.deployments.opened import Deployment
+from kvfill.measure.explain.caveats import ExplanationKind
+from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.inputs.trace import read_requests
+from kvfill.measure.inputs.workload import Workload, longest_context
+from kvfill.measure.progress import OnProgress
+from kvfill.measure.results.models import BenchProvenance, BenchResult
+from kvfill.measure.sweep.explaining import Explain
+from kvfill.measure.sweep.grid import Sweep
+
+SETTINGS = {"output_len", "repeats", "precision", "max_tpot_ms", "percentile"}
+
+
+def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
+    file = requests = None
+    if config.prompts is not None:
+        file = read_prompt_file(Path(config.prompts), config, config.count)
+    deployment = _deployment_of(config, on_progress)
+    if file:
+        requests = read_requests(file, config.count, deployment.tokenize, on_progress)
+    largest_batch = max(*config.batches, SEARCHED_BATCH if config.max_tpot_ms else 0)
+    with deployment.open(largest_batch) as (backend, fill, described):
+        provenance = BenchProvenance(
+            **described.model_dump(),
+            **config.model_dump(include=SETTINGS),
+            strategy=fill.description,
+            strategy_reason=fill.reason,
+        )
+        longest = longest_context(backend.info, config.output_len)
+        traffic = (
+            requests.mix(longest, fill.follows_the_prompt, fill.stitches) if requests else None
+        )
+        workload = fill.workload(backend.info, config.output_len, traffic)
+        explain = _explainer(config, backend, workload) if config.explain else None
+        return Sweep(backend, workload, config, provenance, on_progress, explain).run()
+
+
+def _explainer(config: BenchConfig, backend: Backend, workload: Workload) -> Explain | None:
+    if config.url is not None:
+        ExplanationKind.NO_ACCESS_TO_EXPLAIN.warn(why="--url reaches only a server's front end")
+        return None
+    from kvfill.measure.engines.local.engine import InProcessEngine
+    from kvfill.measure.explain.explainer import Explainer
+
+    if isinstance(backend, InProcessEngine):
+        return Explainer(backend, workload)
+    why = "data-parallel ranks are measured through a server. Explain one rank by itself"
+    ExplanationKind.NO_ACCESS_TO_EXPLAIN.warn(why=why)
+    return None
+
+
+def _deployment_of(config: BenchConfig, on_progress: OnProgress) -> Deployment:
+    if config.url is not None:
+        from kvfill.measure.deployments.running_server import RunningServer
+
+        return RunningServer(config, on_progress)
+    from kvfill.measure.deployments.own_engine import OwnEngine  # Only this needs torch.
+
+    return OwnEngine(config, on_progress)

@@ -1,0 +1,72 @@
+"""Puts a sweep into a table and words."""
+
+from kvfill.measure.explain.report import sentences
+from kvfill.measure.results.layout import Report, figure, share
+from kvfill.measure.results.models import BY_THE_TARGET, BenchResult, MaxBatch, Point, Skipped
+from kvfill.measure.sweep.columns import main_table
+from kvfill.measure.sweep.series import Series
+from kvfill.measure.sweep.target import Target, mean_ms, tokens_per_s
+from kvfill.text import counted
+
+
+def sweep_report(result: BenchResult) -> Report:
+    report = points_report(result)
+    return report._replace(notes=[*report.notes, *sentences(result), *answers(result)])
+
+
+def points_report(result: BenchResult) -> Report:
+    """Without the answers, which a page opens with."""
+    means = {point.mix: point.context for point in result.points if point.mix}
+    reason = result.provenance.strategy_reason
+    notes = [
+        *([f"The strategy is {reason}."] if reason else []),
+        *(f"The mix {mix} has a mean context of {mean}." for mix, mean in means.items()),
+        *map(_skipped_note, result.skipped),
+    ]
+    if result.complete is False:
+        notes.append("The sweep is not complete: these are its finished points.")
+    title = f"Decode speed of {result.provenance.model}"
+    return Report(title, main_table(result), result.warnings, notes)
+
+
+def answers(result: BenchResult) -> list[str]:
+    """What each search found."""
+    return [_answer(found, result) for found in result.max_batch]
+
+
+def _skipped_note(skipped: Skipped) -> str:
+    context = skipped.mix or skipped.context
+    note = f"Skipped context {context}, batch {skipped.batch}: {skipped.reason}."
+    if skipped.largest_batch and skipped.largest_batch < skipped.batch:
+        note += f" The largest batch that fits is {skipped.largest_batch}."
+    return note
+
+
+def _answer(found: MaxBatch, result: BenchResult) -> str:
+    provenance, key = result.provenance, (found.context, found.mix, found.batch)
+    where = Series(found.context, found.mix or "").in_words
+    target = Target.of(provenance) or "the target"
+    limit = "the target" if found.limited_by == BY_THE_TARGET else found.limited_by
+    point = next((p for p in result.points if (p.context, p.mix, p.batch) == key), None)
+    if point is None:
+        why = "" if found.limited_by == BY_THE_TARGET else f" The limit is {limit}."
+        return f"{where}, not even one user fits under {target}.{why}"
+    users = counted(found.batch, "user")
+    if None not in (found.batch_low, found.batch_high) and found.batch_low != found.batch_high:
+        users = f"about {users} ({found.batch_low} to {found.batch_high}, given the noise)"
+    cache = f", and {share(point.cache_usage)} of the KV cache is used" if point.cache_usage else ""
+    return (
+        f"{where}, this deployment holds {users} under {target}. {_speed(point, result)} "
+        f"The limit is {limit}{cache}."
+    )
+
+
+def _speed(point: Point, result: BenchResult) -> str:
+    """The users over the mean time are the rate, so a reader can check it."""
+    devices, rate = result.provenance.devices or 1, tokens_per_s(point)
+    words = f"Each gets a token every {figure(mean_ms(point))} ms on average"
+    if point.percentile_ms and (percentile := result.provenance.percentile):
+        words += f" ({percentile:g}% of them within {figure(point.percentile_ms)} ms)"
+    words += f", which makes {figure(rate)} tokens/s in all"
+    each = f", or {figure(rate / devices)} for each of {devices} devices" if devices > 1 else ""
+    return f"{words}{each}."

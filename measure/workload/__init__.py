@@ -1,1 +1,0 @@
-"""What is sent to an engine: lengths, and the prompts that have them."""
