@@ -9,11 +9,12 @@ from pathlib import Path
 
 from benchmarks.measuring import print_headings, print_row
 from kvfill.log import WarningCollector
+from kvfill.measure.engines.caveats import Announcer
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.http.backend import Server
 from kvfill.measure.engines.http.client import Client
 from kvfill.measure.inputs.workload import Workload
-from kvfill.measure.progress import Announcer, ignore
+from kvfill.measure.progress import ignore
 from kvfill.measure.results.intervals import paired_change, relative_margin
 from kvfill.measure.results.timer import time_run
 from tests.support.engines import SMOLLM, SMOLLM_FLAGS, flags_for

@@ -9,9 +9,9 @@ from benchmarks.measuring import print_headings, print_row
 from benchmarks.real_text import texts
 from kvfill.core.recording.reader import RecordingReader
 from kvfill.log import WarningCollector
+from kvfill.measure.comparison.probes import run_probed
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.local.engine import running_engine
-from kvfill.measure.engines.local.probes import run_probed
 from kvfill.measure.fills.choice import RealOptions, stitching_of
 from kvfill.measure.fills.starter import cached_starter
 from kvfill.measure.inputs.passages import stitched_prompts

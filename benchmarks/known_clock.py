@@ -16,8 +16,8 @@ from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.local.engine import running_engine
 from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import ignore
-from kvfill.measure.results.models import BenchProvenance
 from kvfill.measure.sweep.grid import Sweep
+from kvfill.measure.sweep.result import BenchProvenance
 from tests.support.known_clock import FLAGS, Device
 
 TINY_LLAMA = Path(__file__).parents[1] / "tests/data/tiny-models/llama.json"

@@ -1,8 +1,7 @@
 """Parses the command line. Each command imports its heavy parts only once it is run."""
 
 import argparse
-import io
-import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -20,10 +19,8 @@ from kvfill.cli.commands import (
     size,
     strategies,
 )
-from kvfill.cli.configuration_arguments import with_varied_flags_joined
-from kvfill.cli.deployment_arguments import with_key_claimed
 from kvfill.errors import KVFillError
-from kvfill.measure.engines.process.signals import Terminated, raising_on_termination
+from kvfill.measure.for_cli import Terminated, raising_on_termination
 from kvfill.text import one_line
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
@@ -64,7 +61,21 @@ def with_model_first(words: Sequence[str]) -> list[str]:
             rest = rest[2:]
         if rest and rest[0].partition("=")[0] in ("--model", "--config"):
             rest.insert(0, "")  # No MODEL: these flags name it.
-    return command + (with_key_claimed(rest) if command in (["bench"], ["size"]) else rest)
+    # Without --url, --api-key is part of a server's command line, and may list several keys.
+    if command in (["bench"], ["size"]) and any(word.partition("=")[0] == "--url" for word in rest):
+        rest = [re.sub(r"^--api[-_]key(?==|$)", "--url-api-key", word) for word in rest]
+    return command + rest
+
+
+def with_varied_flags_joined(words: list[str]) -> list[str]:
+    """In `--vary --dtype=a,b`, argparse would see two flags."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--vary"] and "=" in word:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def parse(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -78,18 +89,7 @@ def parse(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, list
     return args, unknown
 
 
-def _prepare_streams() -> None:
-    # A closed descriptor would be taken by the next file that is opened, and get all the output.
-    for descriptor, name in ((1, "stdout"), (2, "stderr")):
-        if getattr(sys, name) is None:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-            setattr(sys, name, os.fdopen(descriptor, "w"))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    _prepare_streams()
     parser = build_parser()
     args, unknown = parse(parser, sys.argv[1:] if argv is None else argv)
     if "engine_flags" in args:

@@ -1,20 +1,19 @@
 """What the measuring commands do, from Python. docs/api.md is the manual."""
 
 from kvfill.errors import KVFillError
-from kvfill.measure.api import bench, compare, diff, record, size
+from kvfill.measure.api import bench, compare, diff, rank, record, size
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.config import BenchConfig, CompareConfig, RecordConfig, SizeConfig
+from kvfill.measure.commands import load
+from kvfill.measure.comparison.config import CompareConfig
+from kvfill.measure.comparison.result import CompareResult, Outcome
+from kvfill.measure.fills.config import RecordConfig, RecordResult
 from kvfill.measure.progress import Progress
-from kvfill.measure.results.load import load
-from kvfill.measure.results.models import (
-    BenchResult,
-    CompareResult,
-    DiffResult,
-    Outcome,
-    Point,
-    RecordResult,
-)
+from kvfill.measure.results.difference import DiffResult, Undecided
+from kvfill.measure.results.ranking import Ranking
+from kvfill.measure.sizing.config import SizeConfig
 from kvfill.measure.sizing.result import SizeResult, Trial
+from kvfill.measure.sweep.config import BenchConfig
+from kvfill.measure.sweep.result import BenchResult, Point
 
 __all__ = [
     "BenchConfig",
@@ -27,15 +26,18 @@ __all__ = [
     "Outcome",
     "Point",
     "Progress",
+    "Ranking",
     "RecordConfig",
     "RecordResult",
     "SizeConfig",
     "SizeResult",
     "Trial",
+    "Undecided",
     "bench",
     "compare",
     "diff",
     "load",
+    "rank",
     "record",
     "size",
 ]

@@ -1,7 +1,7 @@
 """All that a job knows of an engine: requests go in, and one timeline of tokens comes out."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -9,6 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvfill.measure.caveats import Caveat
+
+# The batch that a search is taken to reach, for sizing a starter recording and a server.
+SEARCHED_BATCH = 4096
+# What the client of a server holds at once. A stream takes a descriptor and a port, and a prompt
+# token about seven bytes.
+MAX_STREAMS, MAX_PROMPT_TOKENS = 1 << 14, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ class Scheduled(NamedTuple):
     route: int  # which front end gets it
 
 
-class Reading(NamedTuple):
+class CacheReading(NamedTuple):
     """The share of the KV cache in use."""
 
     time: float
@@ -99,7 +105,7 @@ class Reading(NamedTuple):
 
 
 @dataclass
-class Played:
+class Replay:
     """A schedule, from its start until its last token or until time was up."""
 
     timeline: Timeline
@@ -112,7 +118,7 @@ class Played:
     preemptions: int = 0
     prefilled_tokens: int = 0
     fidelities: set[str] = field(default_factory=set)
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[CacheReading] = field(default_factory=list)
     fill_share: float | None = None  # of a worker's time
     engine_step_ms: float | None = None
     caveats: list[Caveat] = field(default_factory=list)
@@ -154,5 +160,14 @@ class TrafficBackend(Backend, Protocol):
     @property
     def caches_prefixes(self) -> bool: ...
 
-    def play(self, schedule: Iterable[Scheduled], lead: float, until: float) -> Played:
+    def play(self, schedule: Iterable[Scheduled], lead: float, until: float) -> Replay:
         """No request waits for the server. Timing starts at `lead`, and at `until` it hangs up."""
+
+
+def largest_passing(passes: Callable[[int], bool], most: int) -> int:
+    """Doubles and then bisects, so it never tries more than twice the answer. 0 if none passes."""
+    good, bad = 0, most + 1
+    while bad - good > 1:
+        trial = min(max(1, 2 * good), most) if bad > most else (good + bad) // 2
+        good, bad = (trial, bad) if passes(trial) else (good, trial)
+    return good

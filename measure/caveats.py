@@ -1,7 +1,8 @@
-"""What a reader must know before trusting a number. The modules here hold each kind's words."""
+"""What a reader must know before trusting a number. Each folder has its own kinds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
+from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -39,3 +40,18 @@ def of_repeated_runs(runs: Sequence[Sequence[Caveat]]) -> Iterator[Caveat]:
     """Runs say the same with other figures, so each kind is taken from the run with most of it."""
     for kind in dict.fromkeys(caveat.kind for run in runs for caveat in run):
         yield from max(([each for each in run if each.kind == kind] for run in runs), key=len)
+
+
+Place = TypeVar("Place")
+
+
+def of_places(
+    found: Sequence[tuple[Place, Caveat]], named: Callable[[Sequence[Place]], str], lead: str = "At"
+) -> Iterator[Caveat]:
+    """One caveat of each kind, in the words of the last point or trial that has it."""
+    for kind in dict.fromkeys(caveat.kind for _, caveat in found):
+        *others, (place, caveat) = [each for each in found if each[1].kind == kind]
+        also = (
+            f" Likewise {lead.lower()} {named([other for other, _ in others])}." if others else ""
+        )
+        yield Caveat(kind=kind, message=f"{lead} {named([place])}, {caveat.message}.{also}")

@@ -1,13 +1,13 @@
 """How a measurement tells its caller what is happening."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from kvfill.log import WarningCollector
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.fills.caveats import FillKind
-from kvfill.measure.sizing.result import Measured
+from kvfill.measure.results.models import Measured
+from kvfill.measure.results.ranking import Ranking
+from kvfill.measure.results.saving import ResultFiles
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Progress:
     # Everything measured so far, whenever that has grown.
     result: Measured | None = field(default=None, repr=False)
     caveat: Caveat | None = field(default=None, repr=False)  # the one that a notice is of
+    ranking: Ranking | None = field(default=None, repr=False)  # so far, of several configurations
 
     def __str__(self) -> str:
         return self.message if self.total is None else f"[{self.done}/{self.total}] {self.message}"
@@ -32,17 +33,12 @@ def ignore(progress: Progress) -> None:
     """For a caller that does not listen."""
 
 
-class Announcer:
-    """Turns logged warnings into caveats, and sends each as a notice when it is first seen."""
+def saving(files: ResultFiles, on_progress: OnProgress) -> OnProgress:
+    """A callback that saves each result before it passes the progress on."""
 
-    def __init__(self, ours: WarningCollector, on_progress: OnProgress) -> None:
-        self._ours, self._on_progress = ours, on_progress
-        self._found: dict[str, Caveat] = {}
+    def save_and_pass_on(progress: Progress) -> None:
+        if progress.result is not None:
+            files.save(progress.result)
+        on_progress(progress)
 
-    def caveats(self, of_other_processes: Iterable[str] = ()) -> list[Caveat]:
-        for message in [*self._ours.messages, *of_other_processes]:
-            if message not in self._found:
-                kind = self._ours.kinds.get(message, FillKind.CONNECTOR.kind)
-                caveat = self._found[message] = Caveat(kind=kind, message=message)
-                self._on_progress(Progress(f"Warning: {message}", caveat=caveat))
-        return list(self._found.values())
+    return save_and_pass_on

@@ -14,6 +14,7 @@ from kvfill.plugins.strategy import Strategy, StrategyOptions
 
 # `kvfill bench` and `kvfill compare` call a real prefill by this name.
 PREFILL = "prefill"
+RESERVED_NAMES = (PREFILL, "real", "auto")
 # They also take these, unless a plugin has the name.
 AUTO, REAL = "auto", "real"
 
@@ -102,8 +103,10 @@ def _checked(strategy: object) -> type[Strategy]:
     if not (isinstance(strategy, type) and issubclass(strategy, Strategy)):
         raise TypeError(f"{strategy!r} is not a subclass of kvfill.plugins.Strategy")
     name = getattr(strategy, "name", None)
-    if not isinstance(name, str) or not name or ":" in name or name == PREFILL:
-        raise TypeError(f"{strategy.__name__} needs a `name`, with no colon and not {PREFILL!r}")
+    if not isinstance(name, str) or not name or ":" in name or name in RESERVED_NAMES:
+        raise TypeError(
+            f"{strategy.__name__} needs a `name`, with no colon and not one of {RESERVED_NAMES}"
+        )
     if not issubclass(strategy.Options, StrategyOptions) or "name" in strategy.Options.model_fields:
         raise TypeError(
             f"{strategy.__name__}.Options must subclass kvfill.plugins.StrategyOptions, "

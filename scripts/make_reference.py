@@ -1,15 +1,16 @@
-"""Writes docs/reference.md from the commands' parsers the config's models and the caveats."""
+"""Writes docs/reference.md from the commands' parsers, the config's models and the caveats."""
 
 import argparse
 import importlib
 import inspect
-import pkgutil
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from kvfill import measure
 from kvfill.cli.commands.strategies import option_rows
 from kvfill.cli.main import build_parser
 from kvfill.core.config import ExtraConfig
@@ -74,10 +75,14 @@ def _caveats() -> Iterator[str]:
         "A program should go by a caveat's `kind`, since the words of its `message` may change. "
         "Words in italics stand for figures and names."
     )
-    for found in pkgutil.iter_modules(caveats.__path__):
-        module = importlib.import_module(f"{caveats.__name__}.{found.name}")
-        (kinds,) = (k for k in caveats.Kind.__subclasses__() if k.__module__ == module.__name__)
-        yield f"### {(module.__doc__ or '').rstrip('.')}"
+    folder = Path(measure.__file__).parent
+    for file in folder.rglob("caveats.py"):
+        importlib.import_module(
+            ".".join([measure.__name__, *file.relative_to(folder).with_suffix("").parts])
+        )
+    for kinds in sorted(caveats.Kind.__subclasses__(), key=lambda kinds: kinds.__module__):
+        words = vars(kinds)["__doc__"] or sys.modules[kinds.__module__].__doc__ or ""
+        yield f"### {words.rstrip('.')}"
         yield _table(("Kind", "Message"), ((f"`{each.kind}`", _words(each)) for each in kinds))
 
 

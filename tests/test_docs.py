@@ -7,16 +7,15 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
 
 import kvfill.measure
 import kvfill.plugins
-from kvfill.cli.configuration_arguments import arguments_by_name
+from kvfill.cli.flags import config_from
 from kvfill.cli.main import build_parser, main, parse
-from kvfill.measure import config
-from kvfill.measure.api import size as sizings
+from kvfill.measure.config import EngineConfig
+from kvfill.measure.configurations.named import named_configs
 from kvfill.measure.engines.serve_flags import parse_serve_flags
-from kvfill.measure.results import models as results
+from kvfill.measure.results.models import Model
 from kvfill.measure.sweep.csv import COLUMNS
 from scripts.make_reference import reference
 
@@ -54,9 +53,16 @@ def test_each_command_is_valid(command, monkeypatch, tmp_path):
         assert main(arguments) == 0
         return
     args.engine_flags = unknown
-    for each in arguments_by_name(args).values() if "vary" in args else [args]:
-        if each.engine_flags:
-            parse_serve_flags(each.model, each.engine_flags)
+    configs = [args]
+    if getattr(args, "vary", None) or getattr(args, "configs", None):
+        kind = kvfill.measure.BenchConfig if arguments[0] == "bench" else kvfill.measure.SizeConfig
+        configs = named_configs(
+            config_from(args, kind), dict(args.vary or ()), args.configs
+        ).values()
+    for each in configs:
+        overrides = getattr(each, "overrides", ())
+        if each.engine_flags or overrides:
+            parse_serve_flags(each.model, each.engine_flags, overrides=overrides)
 
 
 def test_the_reference_is_what_the_code_gives():
@@ -87,18 +93,20 @@ def test_every_public_name_is_documented():
     assert undocumented(names, EVERYTHING) == []
 
 
-def fields_of(module):
-    models = [each for each in vars(module).values() if isinstance(each, type(BaseModel))]
-    return {name for model in models if model is not BaseModel for name in model.model_fields}
+def fields_of(base):
+    for model in base.__subclasses__():
+        if model.__module__.startswith("kvfill."):
+            yield from (*model.model_fields, *fields_of(model))
 
 
 def test_every_field_of_a_result_is_documented():
-    names = {*fields_of(results), *fields_of(sizings), *COLUMNS}
+    names = {*fields_of(Model), *COLUMNS}
+    assert "requests_per_s_per_replica" in names
     assert undocumented(names, PAGES["formats.md"] + PAGES["api.md"]) == []
 
 
 def test_the_python_api_is_documented():
-    names = [*kvfill.measure.__all__, *fields_of(config)]
+    names = [*kvfill.measure.__all__, *fields_of(EngineConfig)]
     names += [field.name for field in fields(kvfill.measure.Progress)]
     assert undocumented(names, PAGES["api.md"]) == []
 

@@ -5,23 +5,24 @@ import graphlib
 import re
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
+import kvfill.measure
 import kvfill.plugins
 
 ROOT = Path(__file__).parents[1]
-BASICS = ("torch", "kvfill.errors", "kvfill.log")
+BASICS = ("torch", "kvfill.errors", "kvfill.files", "kvfill.log")
 CORE = (*BASICS, "numpy", "pydantic", "kvfill.plugins", "kvfill.core")
-RESULTS = ("kvfill.errors", "kvfill.text", "kvfill.measure")
-MEASURE = (*RESULTS, "kvfill.log", "numpy", "pydantic")
-JOBS = (*MEASURE, "kvfill.core", "kvfill.plugins")
+MEASURE = (*BASICS[1:], "kvfill.text", "kvfill.measure", "numpy", "pydantic")
+JOBS = (*MEASURE, "kvfill.core", "kvfill.plugins", "kvfill.strategies")
 PAGE_FORMAT = [f"core/cache/{name}.py" for name in ("numbers", "codec", "page_format")]
 
 
 def module_of(file):
-    return "kvfill." + file.removesuffix(".py").replace("/", ".")
+    return "kvfill." + file.removeprefix("package/").removesuffix(".py").replace("/", ".")
 
 
 RECORDING = (*BASICS, "kvfill.text", *map(module_of, PAGE_FORMAT), "kvfill.core.recording")
@@ -35,33 +36,32 @@ ALLOWED = {
     "core": CORE,
     "plugins": (*RECORDING, "numpy", "pydantic", "pluggy", "pytest", "kvfill.plugins"),
     "strategies": ("torch", "pydantic", "kvfill.plugins"),
-    "measure/engines/server": (*MEASURE, "vllm", "aiohttp", "prometheus_client", "kvfill.core"),
+    "measure/engines/http": (*MEASURE, "vllm", "aiohttp", "prometheus_client", "kvfill.core"),
     "measure/engines": (*MEASURE, "vllm", "torch", "kvfill.core"),
-    "measure/explain": (*MEASURE, "vllm", "torch", "kvfill.core"),
-    "measure/fills": (*JOBS, "vllm", "platformdirs", "kvfill.strategies"),
-    "measure/prompts": (*MEASURE, "pyarrow"),
-    "measure/reports": (*RESULTS, "jinja2", "matplotlib"),
-    "measure/workload": (*JOBS, "kvfill.strategies"),
-    "measure/comparison": JOBS,
-    "measure/jobs": (*JOBS, "kvfill.strategies"),
+    "measure/explain": (*MEASURE, "vllm", "torch", "matplotlib", "kvfill.core"),
+    "measure/comparison": (*JOBS, "vllm", "torch", "matplotlib"),
+    "measure/sweep": (*MEASURE, "matplotlib"),
+    "measure/sizing": (*MEASURE, "matplotlib"),
+    "measure/fills": (*JOBS, "vllm", "platformdirs"),
+    "measure/deployments": JOBS,
+    "measure/inputs": (*JOBS, "pyarrow"),
+    "measure/results": (*MEASURE, "jinja2", "matplotlib"),
+    "measure/configurations": (*MEASURE, "yaml"),
     "measure": MEASURE,
-    "cli": (*RESULTS, "pydantic", "rich", "yaml", "kvfill.cli", "kvfill.core", "kvfill.plugins"),
+    "cli": (*MEASURE, "rich", "kvfill.cli", "kvfill.core", "kvfill.plugins"),
+    "package": ("pydantic", "kvfill"),
 }
 MAY_USE_THE_CONNECTOR = (
-    "core/vllm",
-    "measure/engines",
-    "measure/engines/server",
-    "measure/fills",
-    "measure/explain",
-    "measure/jobs",
-    "cli",
+    *("core/vllm", "measure/engines", "measure/engines/http", "measure/fills", "measure/explain"),
+    *("measure/comparison", "measure/deployments", "cli", "package"),
 )
 # Each part of measure/ imports only those after it.
 MEASURE_ORDER = [
-    *("__init__", "api", "configurations", "jobs", "comparison", "explain", "sizing", "sweep"),
-    *("fills", "engines", "workload", "reports", "process", "progress", "stats", "results"),
-    *("backend", "config", "prompts", "caveats"),
+    *("for_cli", "__init__", "api", "configurations", "commands"),
+    *("comparison", "sizing", "sweep", "explain", "deployments", "fills", "engines", "inputs"),
+    *("progress", "results", "backend", "config", "prompt_options", "config_types", "caveats"),
 ]
+COMMANDS = {"comparison", "sizing", "sweep"}
 FILES = sorted(
     {file.relative_to(ROOT) for folder in ALLOWED for file in (ROOT / folder).rglob("*.py")}
 )
@@ -97,16 +97,35 @@ def test_the_parts_of_measure_import_in_one_order(file):
     ours = file.parts[1].removesuffix(".py")
     for module in in_measure(file):
         assert MEASURE_ORDER.index(module.split(".")[2]) >= MEASURE_ORDER.index(ours), module
-        assert ours not in ("sweep", "sizing") or "engines" not in module, "it has `Backend`"
+        assert ours not in COMMANDS or module.split(".")[2] not in COMMANDS - {ours}, module
+
+
+def graph_of(files):
+    """`kvfill` itself hands out the connector lazily, so what it imports is left out."""
+    modules = {module_of(str(file)).removesuffix(".__init__"): file for file in files}
+    return {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports_of(file)}
+        for module, file in modules.items()
+        if module != "kvfill"
+    }
 
 
 def test_no_files_import_each_other_in_a_cycle():
-    files = {module_of(str(file)).removesuffix(".__init__"): file for file in FILES}
-    graph = {
-        module: {name if name in files else name.rpartition(".")[0] for name in in_measure(file)}
-        for module, file in files.items()
-    }
-    graphlib.TopologicalSorter(graph).prepare()
+    graphlib.TopologicalSorter(graph_of(FILES)).prepare()
+
+
+@pytest.mark.parametrize("folder", ["cli", "core", "measure", "plugins", "strategies"])
+def test_a_cycle_would_be_seen_in_any_folder(folder):
+    graph = graph_of(FILES)
+    importer, imported = next(
+        (module, name)
+        for module, names in graph.items()
+        for name in sorted(names & graph.keys())
+        if module.startswith(f"kvfill.{folder}.")
+    )
+    graph[imported].add(importer)
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_a_wheel_has_every_folder():
@@ -116,9 +135,21 @@ def test_a_wheel_has_every_folder():
     assert set(listed) == {"kvfill", *folders}
 
 
-def test_the_commands_reach_a_job_only_through_the_public_api():
+def test_the_command_line_uses_only_the_public_api_and_the_module_made_for_it():
     for file in (file for file in FILES if file.parts[0] == "cli"):
-        assert not [name for name in in_measure(file) if name.split(".")[2] == "jobs"], file
+        for name in in_measure(file):
+            assert name.split(".")[2] in (*kvfill.measure.__all__, "for_cli"), (file, name)
+
+
+def test_no_two_classes_of_measure_share_a_name():
+    names = Counter(
+        node.name
+        for file in FILES
+        if file.parts[0] == "measure"
+        for node in ast.parse((ROOT / file).read_text()).body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def private_names_of_others(file):

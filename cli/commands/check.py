@@ -3,19 +3,17 @@
 import json
 import os
 import shlex
-import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from kvfill.cli.prompt_arguments import PROMPTS_HELP, add_format_arguments
+from kvfill.cli.commands.check_prompts import check_prompts
+from kvfill.cli.flags import add_flags
 from kvfill.core.vllm.requirement import NEWEST, TESTED, installed_version, untested_notice
 from kvfill.errors import KVFillError
-from kvfill.measure.engines.features import FEATURES
-from kvfill.measure.inputs.files import read_prompt_file
-from kvfill.measure.prompt_options import PromptOptions
+from kvfill.measure.for_cli import FEATURES, FILE_KINDS, PromptOptions, is_ours, read_config
 from kvfill.text import counted, one_line, parse_json
 
 EXTRA = "kv_connector_extra_config"
@@ -26,25 +24,26 @@ TRANSFER_KEYS = [
     *("enable_permute_local_kv", "kv_load_failure_policy", "enable_kv_checksum"),
 ]
 ROLES = ("kv_both", "kv_consumer", "kv_producer")
-OUR_MODULES = ("kvfill", "kvfill.core.vllm.connector")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    subject = parser.add_mutually_exclusive_group()
-    subject.add_argument(
+    parser.add_argument(
         "config",
         nargs="?",
         metavar="JSON|FILE",
         help="a whole --kv-transfer-config, or only its extra config, as JSON or YAML",
     )
-    subject.add_argument("--prompts", type=Path, metavar="FILE", help=PROMPTS_HELP)
-    add_format_arguments(parser)
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help=FILE_KINDS)
+    add_flags(parser, PromptOptions)
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(refuse=parser.error)
 
 
 def run(args: Namespace) -> None:
+    if args.prompts and args.config is not None:
+        args.refuse("give a config or --prompts, and not both")
     if args.prompts:
-        _check_prompts(args)
+        check_prompts(args)
     elif args.config is None:
         _check_vllm(args.json)
     else:
@@ -71,24 +70,7 @@ def _check_vllm(as_json: bool) -> None:
         raise KVFillError(f"{counted(broken, 'feature')} cannot work with vLLM {version}")
 
 
-def _check_prompts(args: Namespace) -> None:
-    from kvfill.measure.inputs.trace import describe_file
-
-    file = read_prompt_file(args.prompts, PromptOptions.model_validate(vars(args)))
-    found, lines = describe_file(file)
-    if args.time_field and file.clock.question:
-        raise KVFillError(f"{file.path}: {file.clock.question}")
-    if args.json:
-        print(json.dumps({"format": file.format, **found._asdict()}))
-        if file.clock.question:
-            print(one_line(f"kvfill: {file.clock.question}"), file=sys.stderr)
-    else:
-        print("\n".join(map(one_line, lines)))
-
-
 def _transfer_config(given: str) -> dict[str, Any]:
-    from kvfill.cli.config_files import read_config
-
     config = _object(read_config(given), "the config")
     engine_args = {key.replace("-", "_"): value for key, value in config.items()}
     for key in ("kv-transfer-config", "kv_transfer_config"):  # as in `vllm serve --config`
@@ -109,7 +91,7 @@ def _check_connector(config: dict[str, Any], engine_args: dict[str, Any]) -> boo
     """Whether kvfill is, or is among, the connectors that this config names."""
     from kvfill.core.config import parse_config
     from kvfill.core.recording.preflight import preflight
-    from kvfill.measure.fills.choice import recording_of
+    from kvfill.plugins import ReplayStrategy
     from kvfill.plugins.options import unknown_key
 
     for key in config:
@@ -128,11 +110,12 @@ def _check_connector(config: dict[str, Any], engine_args: dict[str, Any]) -> boo
             sum(_check_connector(_object(child, "a connector"), engine_args) for child in children)
             > 0
         )
-    if name == "KVFillConnector" and module not in (None, *OUR_MODULES):
+    if name == "KVFillConnector" and not is_ours(config):
         raise KVFillError(f'{MODULE!r} must be "kvfill", or be left out, not {module!r}')
-    if name == "KVFillConnector" or (name == "DecodeBenchConnector" and module == "kvfill"):
-        if recording := recording_of(parse_config(extra).strategy):
-            preflight(recording, engine_args)
+    if name in ("KVFillConnector", "DecodeBenchConnector") and is_ours(config):
+        strategy = parse_config(extra).strategy
+        if isinstance(strategy, ReplayStrategy):
+            preflight(strategy.reader, engine_args)
         return True
     return False
 

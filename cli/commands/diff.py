@@ -1,48 +1,57 @@
 """Show what changed between two results of `bench` or `size`, and fail a CI job on a slowdown."""
 
-import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Annotated, TypeAlias
 
-from kvfill.cli import arguments
-from kvfill.measure import diff
-from kvfill.measure.results.saving import require_no_input, write_text
-from kvfill.measure.sweep.diff_report import difference_report
+from pydantic import BaseModel, BeforeValidator, Field
+
+from kvfill.cli.console import print_report
+from kvfill.cli.flags import add_flags
+from kvfill.measure import DiffResult, Undecided, diff
+from kvfill.measure.for_cli import Flag, diff_report, require_no_input, write_text
 
 SLOWER = 3
 
 
-def percent(text: str) -> float:
-    if not 0 <= (value := float(text.strip().removesuffix("%"))) < math.inf:
-        raise ValueError(text)
-    return value
+Percent: TypeAlias = Annotated[
+    float,
+    Field(ge=0, allow_inf_nan=False),
+    BeforeValidator(lambda text: text.strip().removesuffix("%")),
+]
+
+
+class DiffFlags(BaseModel):
+    fail_over: Annotated[
+        Percent | None,
+        Flag(
+            "PERCENT",
+            f"exit with {SLOWER} if B measurably loses by more than this in a time or in its "
+            "largest batch, cannot run a point that A ran, or needs that many more devices; and "
+            "with 1 if the noise could hide such a loss",
+        ),
+    ] = None
+    json_path: Annotated[Path | None, Flag("FILE", "write the changes", "--json")] = None
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("before", type=Path, metavar="A", help="the baseline, as JSON or CSV")
     parser.add_argument("after", type=Path, metavar="B", help="the result to judge")
-    parser.add_argument(
-        "--fail-over",
-        type=percent,
-        metavar="PERCENT",
-        help=f"exit with {SLOWER} if B measurably loses by more than this in a time or in its "
-        "largest batch, cannot run a point that A ran, or needs that many more devices",
-    )
-    parser.add_argument(
-        "--json",
-        dest="json_path",
-        type=arguments.output_file,
-        metavar="FILE",
-        help="write the changes",
-    )
+    add_flags(parser, DiffFlags)
 
 
 def run(args: Namespace) -> int:
-    from kvfill.cli.reporting import print_report
-
-    result = diff(args.before, args.after, args.fail_over)
     require_no_input(args.json_path, [args.before, args.after])
-    print_report(difference_report(result))
-    if args.json_path:
-        write_text(args.json_path, result.model_dump_json(indent=2) + "\n")
+    try:
+        result = diff(args.before, args.after, args.fail_over)
+    except Undecided as undecided:
+        _show(undecided.result, args.json_path)
+        raise
+    _show(result, args.json_path)
     return SLOWER if result.failed else 0
+
+
+def _show(result: DiffResult, json_path: Path | None) -> None:
+    print_report(diff_report(result))
+    if json_path:
+        write_text(json_path, result.model_dump_json(indent=2) + "\n")

@@ -5,6 +5,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+from kvfill.cli.console import print_lines, print_table
+from kvfill.measure.for_cli import Table
+
 MEASURES = ("mean", "std", "min", "max", "non_finite")
 
 
@@ -45,8 +48,6 @@ def run(args: Namespace) -> None:
 
 
 def _show(summary: dict[str, Any]) -> None:
-    from kvfill.cli.console import print_lines, print_table
-    from kvfill.measure.results.layout import Table
     from kvfill.text import size_text
 
     lengths = [prompt["tokens"] for prompt in summary["prompts"]]

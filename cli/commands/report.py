@@ -2,19 +2,50 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated, Literal
 
-from kvfill.cli import arguments
+from pydantic import BaseModel
+
+from kvfill.cli.console import print_lines, print_ranking, print_report
+from kvfill.cli.flags import add_flags
 from kvfill.errors import KVFillError
-from kvfill.measure.commands import report_of
-from kvfill.measure.config import MAX_CONFIGURATIONS
-from kvfill.measure.results.load import load, load_comparable, load_sweep
-from kvfill.measure.results.models import BenchResult
-from kvfill.measure.results.saving import require_no_input, write_text
-from kvfill.measure.sizing.ranking import rank_sizings
-from kvfill.measure.sizing.result import SizeResult
-from kvfill.measure.sweep.exports import EXPORTS, Export
-from kvfill.measure.sweep.ranking import rank
+from kvfill.measure import BenchResult
+from kvfill.measure.for_cli import (
+    EXPORTS,
+    MAX_CONFIGURATIONS,
+    AnyCase,
+    Flag,
+    Measured,
+    Positive,
+    comparing,
+    load_upgraded,
+    page_of,
+    ranking_of,
+    report_of,
+    require_no_input,
+    write_text,
+)
+
+
+class ReportFlags(BaseModel):
+    max_tpot_ms: Annotated[
+        Positive | None,
+        Flag(
+            "X",
+            "judge all of them by this target (default: the strictest that one was measured with)",
+        ),
+    ] = None
+    html_path: Annotated[Path | None, Flag("FILE", "write one page for all of them", "--html")] = (
+        None
+    )
+    export: Annotated[
+        Literal["vllm", "dynamo"] | None,
+        AnyCase,
+        Flag("vllm|dynamo", "write what `vllm bench sweep plot_pareto` or Dynamo's planner reads"),
+    ] = None
+    out: Annotated[Path | None, Flag("PATH", "the folder to export to")] = None
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,68 +56,46 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="RESULT",
         help="results of `bench` or of `size`, each named by its file, or one of `compare`",
     )
-    parser.add_argument(
-        "--max-tpot-ms",
-        type=arguments.positive_number,
-        metavar="X",
-        help="judge all of them by this target (default: the strictest that one was measured with)",
-    )
-    parser.add_argument(
-        "--html", type=arguments.output_file, metavar="FILE", help="write one page for all of them"
-    )
-    parser.add_argument(
-        "--export",
-        type=str.lower,
-        choices=list(EXPORTS),
-        help="write what `vllm bench sweep plot_pareto` or Dynamo's planner reads",
-    )
-    parser.add_argument("--out", type=Path, metavar="PATH", help="the folder to export to")
+    add_flags(parser, ReportFlags)
 
 
 def run(args: Namespace) -> None:
-    from kvfill.cli.console import print_lines
-    from kvfill.cli.reporting import print_ranking, print_report
-
     if (args.export is None) != (args.out is None):
         raise KVFillError("--export and --out go together")
     paths = _by_name(args.results)
     if len(paths) > MAX_CONFIGURATIONS:
         raise KVFillError(f"a report takes at most {MAX_CONFIGURATIONS} results")
-    loader = load_sweep if args.export else load if len(paths) == 1 else load_comparable
-    results = {name: loader(path) for name, path in paths.items()}
-    sizings = {name: r for name, r in results.items() if isinstance(r, SizeResult)}
-    if 0 < len(sizings) < len(results):
-        raise KVFillError("results of `size` and of `bench` cannot be ranked together")
-    by_cost = rank_sizings(sizings, args.max_tpot_ms)
-    sweeps = {name: load_sweep(r) for name, r in results.items() if isinstance(r, BenchResult)}
-    export = EXPORTS[args.export](sweeps, args.out.expanduser()) if args.export else Export({}, [])
-    for output in [args.html, *export.files]:
-        require_no_input(output, args.results)
+    results = {name: load_upgraded(path) for name, path in paths.items()}
+    if len(results) > 1:
+        comparing(*results.values()).require_alike(results)
+    ranking = ranking_of(results, args.max_tpot_ms)
+    require_no_input(args.html_path, args.results)
+    if args.export:
+        _export(results, args)
+    elif not args.html_path:
+        for name, result in results.items():
+            report = report_of(result)
+            print_lines([f"{name}: {report.title}"])
+            print_report(report)
+    if not args.export and (len(results) > 1 or args.max_tpot_ms):
+        print_ranking(ranking)
+    if args.html_path:
+        write_text(args.html_path, page_of(ranking))
 
+
+def _export(results: Mapping[str, Measured], args: Namespace) -> None:
+    sweeps = {name: result for name, result in results.items() if isinstance(result, BenchResult)}
+    if not sweeps:
+        raise KVFillError("only results of `bench` can be exported")
+    export = EXPORTS[args.export](sweeps, args.out.expanduser())
+    for path in export.files:
+        require_no_input(path, args.results)
     for path, content in export.files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, json.dumps(content, indent=2) + "\n")
     print_lines(
         [*(f"* {each}" for each in export.warnings), *(f"Wrote {p}." for p in export.files)]
     )
-    if not (args.html or args.export):
-        for name, result in results.items():
-            report = report_of(result)
-            print_lines([f"{name}: {report.title}"])
-            print_report(report)
-    if sweeps and not args.export and (len(sweeps) > 1 or args.max_tpot_ms):
-        print_ranking(rank(sweeps, args.max_tpot_ms))
-    if len(sizings) > 1:
-        print_ranking(by_cost)
-    if args.html:
-        from kvfill.measure.results import page
-
-        if sweeps:
-            write_text(args.html, page.sweeps_page(sweeps, args.max_tpot_ms))
-        elif sizings:
-            write_text(args.html, page.sizings_page(sizings))
-        else:
-            write_text(args.html, page.to_html(*results.values()))
 
 
 def _by_name(paths: list[Path]) -> dict[str, Path]:

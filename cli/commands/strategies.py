@@ -5,6 +5,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from kvfill.cli.console import print_table
+from kvfill.measure.for_cli import Table
 from kvfill.text import one_line
 
 
@@ -13,8 +15,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from kvfill.cli.console import print_table
-    from kvfill.measure.results.layout import Table
     from kvfill.plugins.discovery import discover
 
     registry = discover()

@@ -56,8 +56,7 @@ class Conversion:
         for plan in self._plans:
             for first in plan.ranks:
                 self._ranks[first][plan.source.name] = plan.target
-                # Format 1 cannot say that a rank has another's pages, but may name the same file.
-                link = {"stored_in_rank": first} if self._manifest.version > 1 else {}
+                link = {"stored_in_rank": first}
                 for replica in range(first + 1, first + plan.ranks.step):
                     self._ranks[replica][plan.source.name] = plan.target.model_copy(update=link)
 

@@ -21,9 +21,9 @@ from kvfill.core.recording.manifest import (
 )
 from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.recording.rotary import RotaryLayers
+from kvfill.files import DRAFT_PREFIX, replace_file
 from kvfill.text import size_text
 
-STAGING_PREFIX = ".unfinished-"
 # For each file: its last block on disk, and its lines in the old manifest and the new one.
 FILE_OVERHEAD = 8192
 
@@ -83,8 +83,7 @@ class RecordingFolder:
 
     @property
     def lacks_rotary_rules(self) -> bool:
-        """Format 1 has no place for them."""
-        return self._base.rotary is None and self._base.version > 1
+        return self._base.rotary is None
 
     def set_rotary_rules(self, rules: list[RotaryLayers]) -> None:
         self._base = Manifest.model_validate(self._base.model_dump() | {"rotary": rules})
@@ -158,25 +157,17 @@ class RecordingFolder:
         listed = {self.folder / f.path for prompt in self._prompts.values() for f in prompt.files}
         for orphan in set(pages) - listed:
             orphan.unlink()
-        for leftover in self.folder.glob(f"{STAGING_PREFIX}*"):
+        for leftover in self.folder.glob(f"{DRAFT_PREFIX}*"):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         # A name of its own, in case that writer's workers are still running.
-        self.staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=self.folder.resolve()))
+        self.staging = Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=self.folder.resolve()))
 
     def _publish(self) -> None:
         manifest = self._base.model_copy(update={"prompts": list(self._prompts.values())})
         content = manifest.to_json()
-        draft = self.folder / f"{STAGING_PREFIX}{FILE_NAME}"
-        try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            if self._prompts:
-                _sync_folder(self.folder / page_file.FOLDER)
-            draft.replace(self.folder / FILE_NAME)
-        finally:
-            draft.unlink(missing_ok=True)
+        if self._prompts:
+            _sync_folder(self.folder / page_file.FOLDER)
+        replace_file(self.folder / FILE_NAME, content)
         _sync_folder(self.folder)
         self._unlisted_bytes, self._manifest_bytes = 0, len(content)
 

@@ -103,8 +103,6 @@ class Manifest(_Record):
 
     def to_json(self) -> bytes:
         content = self.model_dump()
-        if self.version == 1:  # One that is added to stays readable by the release that made it.
-            content = self.model_dump(exclude_unset=True)
         return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
     def unchecked(self, identity: Mapping[str, Any]) -> list[str]:

@@ -7,19 +7,19 @@ from pathlib import Path
 from kvfill.core.vllm.requirement import require
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.config import (
+from kvfill.measure.comparison.config import (
     DEFAULT_COMPARE_CONTEXT,
     DEFAULT_COMPARE_COUNT,
-    REAL,
     CompareConfig,
 )
+from kvfill.measure.comparison.result import CompareProvenance, CompareResult
+from kvfill.measure.config import REAL
 from kvfill.measure.engines.features import CHECKED_KV, EXPERT_COUNTS
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.job_flags import engine_flags_of, prompt_file_of, strategy_in
 from kvfill.measure.engines.tokenizer import require_count, tokenize
 from kvfill.measure.fills.fill import Fill
 from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.results.models import CompareProvenance, CompareResult
 from kvfill.text import counted
 
 
@@ -28,14 +28,8 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
     file = prompt_file_of(config, count)
 
     from kvfill.core.recording.folder import RecordingFolder
-    from kvfill.measure.fills.choice import (
-        Real,
-        RealOptions,
-        fill_of,
-        fills_to_compare,
-        replay_of,
-        stitching_of,
-    )
+    from kvfill.measure.comparison.strategies import fills_to_compare
+    from kvfill.measure.fills.choice import Real, RealOptions, fill_of, replay_of, stitching_of
     from kvfill.measure.fills.unrecorded import warn_of_unrecorded
     from kvfill.plugins.discovery import PREFILL
 
@@ -66,7 +60,7 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
 
     from kvfill.measure.comparison.rounds import Comparison, require_room
     from kvfill.measure.engines.local.engine import running_engine
-    from kvfill.measure.fills.auto import warn_of_no_real_kv
+    from kvfill.measure.fills.auto import making_real_kv
     from kvfill.measure.fills.record import record_prompts
     from kvfill.measure.fills.starter import cached_starter
 
@@ -74,22 +68,16 @@ def run_compare(config: CompareConfig, on_progress: OnProgress) -> CompareResult
         require_room(engine, lengths, config.output_len)
 
         def real(options: RealOptions) -> Fill:
-            starter = cached_starter(engine, flags, options, len(lengths), on_progress)
+            with making_real_kv():
+                starter = cached_starter(engine, flags, options, len(lengths), on_progress)
             return fill_of(stitching_of(starter))
 
         def passages_of(fill: Fill) -> list[list[int]]:
             return list(fill.workload(engine.info, config.output_len).passages(lengths))
 
-        reals: dict[str, Fill] = {}
-        for name, each in list(wanted.items()):
-            try:
-                reals |= {name: real(each.options)} if isinstance(each, Real) else {}
-            except Exception as error:
-                if config.strategies or not file:  # It was asked for, or gives the prompts.
-                    raise
-                warn_of_no_real_kv(flags, error)
-                engine.recover()
-                del wanted[name]
+        reals = {
+            name: real(each.options) for name, each in wanted.items() if isinstance(each, Real)
+        }
         fills = {name: each for name, each in (wanted | reals).items() if isinstance(each, Fill)}
         if not file:  # Every run then has the passages of the first one that stitches.
             stitching = (fill for fill in fills.values() if fill.stitches)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from matplotlib.axes import Axes
 
+from kvfill.measure.comparison.result import CompareResult
 from kvfill.measure.results.canvas import label_of, new_axes
 from kvfill.measure.results.layout import figure
-from kvfill.measure.results.models import CompareResult
 
 BAND = "#e4f2e4"
 EXPERT_FIELDS = {

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+from kvfill.measure.comparison.result import CompareResult, Outcome, Verdict
+from kvfill.measure.results.columns import ACCEPTANCE, DEVICE_STEP, DRAFTS
 from kvfill.measure.results.layout import Column, Report, Table, table_of
-from kvfill.measure.results.models import Change, CompareResult, Outcome, Verdict
-from kvfill.measure.sweep.columns import ACCEPTANCE, DEVICE_STEP, DRAFTS
+from kvfill.measure.results.models import Change
 
 VERDICTS: dict[Verdict | None, str] = {
     "within": "is within the tolerance",

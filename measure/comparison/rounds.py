@@ -1,29 +1,33 @@
 """Runs one batch with a real prefill and with each strategy, in turns."""
 
+import itertools
 import statistics
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from kvfill.errors import KVFillError
-from kvfill.measure.backend import Backend, Run
+from kvfill.measure.backend import Backend, Run, largest_passing
 from kvfill.measure.caveats import Caveat
+from kvfill.measure.comparison.caveats import ComparisonKind
+from kvfill.measure.comparison.config import CompareConfig
+from kvfill.measure.comparison.probes import Probed, run_probed
+from kvfill.measure.comparison.result import CompareProvenance, CompareResult, Outcome
 from kvfill.measure.comparison.verdict import Judge, cheapest_within
-from kvfill.measure.config import CompareConfig, StrategyChoice
+from kvfill.measure.config_types import StrategyChoice
 from kvfill.measure.engines.caveats import EngineKind
+from kvfill.measure.engines.checks import forcing_caveats
 from kvfill.measure.engines.local.engine import InProcessEngine
-from kvfill.measure.engines.local.probes import Probed, run_probed
-from kvfill.measure.engines.warm_up import settled_run
-from kvfill.measure.fills.caveats import FillKind
+from kvfill.measure.engines.warm_up import warm_run
 from kvfill.measure.fills.exactness import ExactnessCheck, exactness_caveats
 from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.intervals import paired_change
-from kvfill.measure.results.models import CompareProvenance, CompareResult, Outcome
-from kvfill.measure.results.provenance import forcing_caveats
 from kvfill.measure.results.timer import Timing, first_token_ms, pooled, time_run
-from kvfill.measure.sweep.caveats import TimingKind
-from kvfill.measure.sweep.search import largest_passing
 from kvfill.plugins.discovery import PREFILL
+
+# Unless it is told how many, a comparison adds rounds while a verdict is open, up to these.
+MOST_ROUNDS, MOST_SECONDS = 30, 120
 
 
 def require_room(backend: Backend, lengths: Sequence[int], output_len: int) -> None:
@@ -68,8 +72,9 @@ class Comparison:
     def run(self, on_progress: OnProgress) -> CompareResult:
         """An untimed round collects the outputs. Timed rounds follow."""
         names, repeats = list(self._choices), self._config.repeats
-        done, total = 0, len(names) * (repeats + 1)
-        for repeat in range(repeats + 1):
+        done, began = 0, time.monotonic()
+        for repeat in itertools.count():
+            total = len(names) * (repeats + 1)
             # Each round starts with another strategy, so that no place in the order is favoured.
             first = repeat % len(names)
             for name in names[first:] + names[:first]:
@@ -85,11 +90,22 @@ class Comparison:
                 done += 1
             if not repeat:
                 self._check_exactness()
-            if 2 <= repeat < repeats:  # An interval needs two rounds.
-                on_progress(Progress(f"Round {repeat}", done, total, self._result(repeat)))
-        result = self._result(repeats)
+            if repeat < 2:  # An interval needs two rounds.
+                continue
+            result = self._result(repeat)
+            if repeat == repeats and not self._needs_more(result, time.monotonic() - began):
+                break
+            repeats = max(repeats, repeat + 1)
+            unfinished = result.model_copy(update={"complete": False})
+            on_progress(Progress(f"Round {repeat}", done, total, unfinished))
         on_progress(Progress("Compared", done, total, result))
         return result
+
+    def _needs_more(self, result: CompareResult, seconds: float) -> bool:
+        if "repeats" in self._config.model_fields_set:
+            return False
+        is_open = any(run.verdict == "not_enough_rounds" for run in result.runs.values())
+        return is_open and result.provenance.repeats < MOST_ROUNDS and seconds < MOST_SECONDS
 
     def _check_exactness(self) -> None:
         exact = [name for name in self._filled if self._probed[name].run.fidelities == {"exact"}]
@@ -99,7 +115,7 @@ class Comparison:
 
     def _time(self, name: str, prompts: Sequence[list[int]]) -> None:
         # A real prefill brings a GPU to its power limit, and a fill would find it rested.
-        run = settled_run(self._engine, prompts, self._output_len)
+        run = warm_run(self._engine, prompts, self._output_len)
         if (timing := time_run(run)) is None:
             raise KVFillError(
                 f"with {name}, the prompts never decoded together: raise --output-len or "
@@ -115,7 +131,7 @@ class Comparison:
         judge = Judge(real, tolerance, self._engine.info.is_moe, expert_parallel)
         filled = {name: judge.judged(self._against(name, real)) for name in self._filled}
         result = CompareResult(
-            complete=rounds == self._config.repeats,
+            complete=True,
             runs={PREFILL: real, **filled},
             recommended=cheapest_within(filled),
             tolerance=tolerance,
@@ -125,20 +141,18 @@ class Comparison:
 
     def _caveats(self, real: Outcome, filled: Mapping[str, Outcome]) -> Iterator[Caveat]:
         if self._provenance.has_experts and real.distinct_experts is None:
-            yield EngineKind.EXPERTS_UNCOUNTED()
+            yield ComparisonKind.EXPERTS_UNCOUNTED()
         if real.non_finite_logits is None:
-            yield EngineKind.LOGITS_UNCHECKED()
+            yield ComparisonKind.LOGITS_UNCHECKED()
         for name, outcome in filled.items():
             if outcome.prefilled_tokens:
-                yield FillKind.PREFILLED(name=name, tokens=outcome.prefilled_tokens)
+                yield EngineKind.PREFILLED(name=name, tokens=outcome.prefilled_tokens)
             if outcome.own_prompts:
-                yield FillKind.OWN_PASSAGES(name=name)
-            if "tiled" in (outcome.fidelity or ""):
-                yield FillKind.TILED(name=name)
+                yield ComparisonKind.OWN_PASSAGES(name=name)
             if outcome.fidelity == "exact" and not outcome.own_prompts:
                 yield from exactness_caveats(name, outcome.agrees_with_prefill)
         if any(outcome.preemptions for outcome in (real, *filled.values())):
-            yield TimingKind.PREEMPTED(name="At this --count", preemptions="preemptions")
+            yield EngineKind.PREEMPTED(name="At this --count", preemptions="preemptions")
         of_runs = (caveat for runs in self._runs.values() for run in runs for caveat in run.caveats)
         for caveat in of_runs:
             yield Caveat(kind=caveat.kind, message=f"At this --count, {caveat.message}.")

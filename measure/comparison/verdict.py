@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvfill.measure.results.models import Change, Outcome, Verdict
+from kvfill.measure.comparison.result import Outcome, Verdict
+from kvfill.measure.results.models import Change
 
 # A strategy's verdict is the first of these that one of its findings has.
 GRAVEST_FIRST: tuple[Verdict, ...] = ("differs", "unchecked", "not_enough_rounds", "within")

@@ -1,26 +1,19 @@
 """A deployment that kvfill starts: an engine in this process, or `vllm serve` on loopback."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from kvfill.core.vllm.features import HYBRID_PREFIXES, REPLAY
 from kvfill.core.vllm.requirement import Feature, require
-from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.config import BenchConfig, DeploymentConfig, EngineConfig
+from kvfill.measure.config import DeploymentConfig, EngineConfig
 from kvfill.measure.deployments.opened import Opened
 from kvfill.measure.engines import features
 from kvfill.measure.engines.flags import EVEN_ROUTING, ROUTING_VARIABLE
 from kvfill.measure.engines.job_flags import engine_flags_of, strategy_in
 from kvfill.measure.engines.tokenizer import whole_prompts
-from kvfill.measure.fills.auto import (
-    ReplicaConfig,
-    settle,
-    starter_for_server,
-    why_no_real_kv,
-    without_real_kv,
-)
+from kvfill.measure.fills.auto import ReplicaConfig, fill_for, starter_for_server, why_no_real_kv
 from kvfill.measure.fills.choice import Real, RealOptions, parse_choice, stitching_of
 from kvfill.measure.fills.fill import Fill
 from kvfill.measure.inputs.records import Entry
@@ -33,7 +26,11 @@ class OwnEngine:
     """With `for_traffic`, it is always a server, and caches prefixes as `vllm serve` would."""
 
     def __init__(
-        self, config: DeploymentConfig, on_progress: OnProgress, for_traffic: bool = False
+        self,
+        config: DeploymentConfig,
+        on_progress: OnProgress,
+        for_traffic: bool = False,
+        explains: bool = False,
     ) -> None:
         self._config, self._on_progress = config, on_progress
         self._warnings = WarningCollector()
@@ -50,9 +47,9 @@ class OwnEngine:
             )
             on_progress(Progress(notice))
         self._is_served = for_traffic or self.flags.args.data_parallel_size > 1
-        require(*self._features())
+        require(*self._features(explains))
 
-    def _features(self) -> Iterator[Feature]:
+    def _features(self, explains: bool) -> Iterator[Feature]:
         flags, wanted = self.flags, self._wanted
         yield features.SERVER if self._is_served else features.IN_PROCESS
         if flags.model_config.is_hybrid and flags.args.enable_prefix_caching is not False:
@@ -61,7 +58,7 @@ class OwnEngine:
             yield REPLAY
         if isinstance(wanted, Real) and not why_no_real_kv(wanted, flags):
             yield features.REAL_KV
-        if isinstance(self._config, BenchConfig) and self._config.explain and not self._is_served:
+        if explains and not self._is_served:
             yield features.EXPLAIN
             if flags.model_config.is_moe:
                 yield features.EXPERT_COUNTS
@@ -86,8 +83,7 @@ class OwnEngine:
                 engine.set_strategy(stitching_of(folder))  # which may refuse it
                 return folder
 
-            fill = settle(wanted, flags, make_starter)
-            engine.recover()  # `auto` goes on after a starter has failed.
+            fill = fill_for(wanted, flags, make_starter)
             if fill is not wanted:
                 engine.set_strategy(fill.choice)
             # Only now, since a starter's prefills must be greedy.
@@ -106,29 +102,11 @@ class OwnEngine:
             is_spread = flags.model_config.is_moe and flags.num_ranks > 1
             return starter_for_server(replica, is_spread, on_progress)
 
-        wanted = self._wanted
-        with ExitStack() as servers:
-
-            def launch(fill: Fill) -> Opened:
-                server = servers.enter_context(
-                    launched_server(
-                        flags, fill.choice, config, largest_batch, self._warnings, on_progress
-                    )
-                )
-                return Opened(server, fill, self._with_sampling(server.provenance))
-
-            fill = settle(wanted, flags, make_starter)
-            is_optional = (
-                fill.stitches and isinstance(wanted, Real) and wanted.only_if_values_matter
-            )
-            try:
-                opened = launch(fill)
-            except KVFillError as error:
-                # An `EngineError` is vLLM's own. The others are the connector's refusals.
-                if isinstance(error, EngineError) or not is_optional:
-                    raise
-                opened = launch(without_real_kv(flags, error))
-            yield opened
+        fill = fill_for(self._wanted, flags, make_starter)
+        with launched_server(
+            flags, fill.choice, config, largest_batch, self._warnings, on_progress
+        ) as server:
+            yield Opened(server, fill, self._with_sampling(server.provenance))
 
     def _with_sampling(self, provenance: Provenance) -> Provenance:
         sampling = Sampling.model_validate(self.flags.sampling(self._config.sampling_overrides()))

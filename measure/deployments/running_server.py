@@ -1,5 +1,6 @@
 """A deployment that is already running, behind `--url`. It needs neither vLLM nor torch."""
 
+import itertools
 import json
 import os
 import platform
@@ -21,13 +22,14 @@ from kvfill.measure.config import (
     DeploymentConfig,
 )
 from kvfill.measure.deployments.opened import Opened
+from kvfill.measure.engines.caveats import Announcer
 from kvfill.measure.engines.http.backend import Server
 from kvfill.measure.engines.http.client import Client, StatusError
-from kvfill.measure.engines.serve_flags import split_options
+from kvfill.measure.engines.options import split_options
 from kvfill.measure.fills.caveats import FillKind
 from kvfill.measure.fills.fill import Fill
 from kvfill.measure.inputs.records import Entry
-from kvfill.measure.progress import Announcer, OnProgress, Progress, ignore
+from kvfill.measure.progress import OnProgress, Progress, ignore
 from kvfill.measure.results.models import Provenance, Sampling
 
 UNKNOWN = "unknown"
@@ -118,7 +120,10 @@ def _wanted_strategy(config: DeploymentConfig) -> str | None:
 
 
 def _seed(config: DeploymentConfig) -> int:
-    options = split_options(config.engine_flags)
+    overrides = [
+        [f"--{each.flag}", *each.values] for each in config.overrides if each.values is not None
+    ]
+    options = split_options([*config.engine_flags, *itertools.chain(*overrides)])
     if others := [option.name for option in options if option.name != "--seed"]:
         raise KVFillError(f"with --url the server has its own flags: leave out {', '.join(others)}")
     given = re.fullmatch(r"--seed[ =](-?[0-9]+)", " ".join(options[-1].words)) if options else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import math
+from argparse import Action
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType, SimpleNamespace
@@ -90,8 +91,8 @@ def towers_of(model: torch.nn.Module) -> tuple[str, ...]:
     return tuple(getattr(model, "_tower_model_names", ()))
 
 
-def flags_of(parser: FlexibleArgumentParser) -> set[str]:
-    return set(parser._option_string_actions)
+def flags_of(parser: FlexibleArgumentParser) -> dict[str, Action]:
+    return dict(parser._option_string_actions)
 
 
 def nvml() -> ModuleType:
@@ -135,18 +136,6 @@ def mend_cpu_rejection_sampler() -> None:
 
     sampler.expand_batch_to_tokens = expanded
     sampler.apply_top_k_top_p = lambda rows, k, p: constrain(rows, k, p) if len(rows) else rows
-
-
-@contextmanager
-def kernels_already_registered() -> Iterator[None]:
-    """For a worker's second start in one process.
-
-    0.32's CPU worker would search every module for its kernels again, and die on one of numba's.
-    """
-    from vllm.platforms import current_platform
-
-    with replaced(current_platform, "register_triton_kernel_overrides", lambda: None):
-        yield
 
 
 def given_graph_flag(args: EngineArgs) -> str | None:

@@ -15,8 +15,10 @@ from kvfill.core.vllm import plugin
 from kvfill.core.vllm.realism import why_values_matter
 from kvfill.core.vllm.requirement import require
 from kvfill.errors import KVFillError
+from kvfill.measure.config import Override
 from kvfill.measure.engines.compat import given_graph_flag, with_offloading
 from kvfill.measure.engines.features import FORCED_ROUTING, OFFLOADING, OWN_ENGINE, TEXT
+from kvfill.measure.engines.own_line import serve_args
 from kvfill.measure.engines.serve_flags import parse_serve_flags
 from kvfill.text import first_problem
 
@@ -48,6 +50,7 @@ class EngineFlags:
         can_serve: bool = False,
         one_rank: bool = False,
         is_served: bool = False,
+        overrides: Sequence[Override] = (),
     ) -> None:
         """With data parallel, `can_serve` keeps its flags and `one_rank` leaves them out.
 
@@ -62,7 +65,7 @@ class EngineFlags:
         from vllm.renderers.chat_utils import load_chat_template
 
         try:
-            parsed = parse_serve_flags(model, words, is_served)
+            parsed = parse_serve_flags(model, words, is_served, overrides)
             self.args: AsyncEngineArgs = AsyncEngineArgs.from_cli_args(parsed.engine)
             # What `apply_chat_template` takes beside the messages.
             self.chat_options: dict[str, Any] = parsed.chat.default_chat_template_kwargs or {}
@@ -74,6 +77,7 @@ class EngineFlags:
             raise KVFillError(f"engine flags: {cause_of(error)}") from error
         self.model, self.shown, self.left_out = parsed.model, parsed.shown, parsed.left_out
         self.chat, self.server_words = parsed.chat, parsed.server_words
+        self._own_line, self._gives_length = parsed.own_line, self.args.max_model_len is not None
         self.replaced_transfer = self._take_connector()
         self.graph_flag = given_graph_flag(self.args)
         self.num_ranks: int = self.args.data_parallel_size
@@ -96,8 +100,9 @@ class EngineFlags:
             )
         folder = Path(self.model)
         has_tokenizer = any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
-        if folder.is_dir() and not has_tokenizer and self.args.tokenizer is None:
-            self.args.skip_tokenizer_init = True
+        has_tokenizer |= bool(self.args.tokenizer or self.args.skip_tokenizer_init)
+        self._lacks_tokenizer = folder.is_dir() and not has_tokenizer
+        self.args.skip_tokenizer_init |= self._lacks_tokenizer
         try:
             self.model_config: ModelConfig = self.args.create_model_config()
         except Exception as error:
@@ -120,6 +125,16 @@ class EngineFlags:
         of_the_model = self.model_config.get_diff_sampling_param()
         defaults = {name: of_the_model.get(name, plain) for name, plain in PLAIN_SAMPLING.items()}
         return {**defaults, **overrides}
+
+    def serve_args(self, max_model_len: int) -> tuple[list[str], str | None]:
+        """`max_model_len` is what the engine came to."""
+        needed = {}
+        if max_model_len < self.model_config.max_model_len and not self._gives_length:
+            why = f"the KV cache holds {max_model_len:,} tokens, fewer than the model's length"
+            needed[why] = ["--max-model-len", "auto"]
+        if self._lacks_tokenizer:
+            needed["the model has no tokenizer"] = ["--skip-tokenizer-init"]
+        return serve_args(self.model, self._own_line, needed)
 
     def set_sweep_defaults(self, keeps_prefix_caching: bool = False) -> None:
         if self.args.enable_prefix_caching is None and not keeps_prefix_caching:

@@ -14,12 +14,12 @@ from kvfill.measure.results.timer import steady_window
 WATCH_SECONDS = 0.1
 
 
-class Reading(NamedTuple):
+class PowerReading(NamedTuple):
     clock_mhz: float
     power_w: float
 
 
-class Cards:
+class Gpus:
     """Those that NVML knows: it has none on ROCm, for a MIG slice or on another machine."""
 
     def __init__(self, uuids: Iterable[str | None]) -> None:
@@ -30,7 +30,7 @@ class Cards:
                 nvml().nvmlInit()
                 self._handles.append(nvml().nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"))
 
-    def read(self) -> Reading | None:
+    def read(self) -> PowerReading | None:
         """Of the slowest card, which sets the others' pace."""
         readings = []
         for handle in self._handles:
@@ -41,13 +41,13 @@ class Cards:
                     handle, [nvml().NVML_FI_DEV_POWER_INSTANT]
                 )
                 if power.nvmlReturn == nvml().NVML_SUCCESS:
-                    readings.append(Reading(clock_mhz, power.value.uiVal / 1000))
+                    readings.append(PowerReading(clock_mhz, power.value.uiVal / 1000))
         return min(readings, default=None)
 
     @contextmanager
-    def watched(self) -> Iterator[dict[float, Reading]]:
+    def watched(self) -> Iterator[dict[float, PowerReading]]:
         """Yields the readings by `perf_counter`. It is for an engine in another process."""
-        readings: dict[float, Reading] = {}
+        readings: dict[float, PowerReading] = {}
         is_over = threading.Event()
 
         def watch() -> None:
@@ -63,7 +63,7 @@ class Cards:
             thread.join()
 
 
-def mark_load(run: Run, readings: dict[float, Reading]) -> None:
+def mark_load(run: Run, readings: dict[float, PowerReading]) -> None:
     """Gives a run the medians of what was read during its timed steps."""
     if not (readings and (window := steady_window(run.timeline, len(run.token_ids)))):
         return

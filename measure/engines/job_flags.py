@@ -4,13 +4,8 @@ from pathlib import Path
 
 from kvfill.core.vllm.requirement import untested_notice
 from kvfill.errors import KVFillError
-from kvfill.measure.config import (
-    DeploymentConfig,
-    EngineConfig,
-    PromptsConfig,
-    RecordConfig,
-    StrategyChoice,
-)
+from kvfill.measure.config import DeploymentConfig, EngineConfig, PromptsConfig
+from kvfill.measure.config_types import StrategyChoice
 from kvfill.measure.engines.caveats import EngineKind
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.recipe_connector import strategy_of
@@ -19,14 +14,13 @@ from kvfill.measure.progress import OnProgress, Progress
 
 
 def engine_flags_of(
-    config: EngineConfig, on_progress: OnProgress, is_served: bool = False
+    config: EngineConfig, on_progress: OnProgress, is_served: bool = False, records: bool = False
 ) -> EngineFlags:
     model = str(config.model) if config.model else None
-    records = isinstance(config, RecordConfig)
     can_serve = isinstance(config, DeploymentConfig)
     if notice := untested_notice():
         on_progress(Progress(notice, caveat=EngineKind.UNTESTED_VLLM(notice=notice)))
-    flags = EngineFlags(model, config.engine_flags, can_serve, records, is_served)
+    flags = EngineFlags(model, config.engine_flags, can_serve, records, is_served, config.overrides)
     if records and flags.num_ranks > 1:
         on_progress(Progress("Recording on one data-parallel rank: its KV suits them all."))
     if flags.left_out:

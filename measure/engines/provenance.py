@@ -68,6 +68,7 @@ def describe_engine(
     parallel, cache_dtype = config.parallel_config, config.cache_config.cache_dtype
     dtype = str(config.model_config.dtype).removeprefix("torch.")
     backends = sorted({name for worker in workers for name in worker.attention_backends})
+    words, note = flags.serve_args(info.max_model_len)
     return Provenance(
         model=flags.model,
         engine_flags=shlex.join(flags.shown),
@@ -96,6 +97,8 @@ def describe_engine(
         forced_routing=next(filter(None, (worker.forced_routing for worker in workers)), None),
         has_experts=info.is_moe,
         dummy_weights=has_dummy_weights(config),
+        serve_args=words,
+        serve_note=note,
     )
 
 

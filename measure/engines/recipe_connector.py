@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kvfill.measure.config import StrategyChoice
+from kvfill.measure.config_types import StrategyChoice
 
 EXTRA = "kv_connector_extra_config"
 
@@ -17,7 +17,7 @@ def own_transfer_config(
     extra: dict[str, Any] = {"strategy": strategy}
     if recipe and recipe["kv_connector"]:
         extra[REPLACES] = dict(recipe)
-        for connector in filter(_is_ours, _connectors(recipe)):
+        for connector in filter(is_ours, _connectors(recipe)):
             extra |= {k: v for k, v in (connector.get(EXTRA) or {}).items() if k == "on_preempt"}
     return {
         "kv_connector": "DecodeBenchConnector",  # Some models admit no other name.
@@ -31,7 +31,7 @@ def strategy_of(transfer: Mapping[str, Any]) -> StrategyChoice | None:
     """The strategy that a server would fill with. None unless the connector is kvfill's."""
     from kvfill.core.config import describe_strategy, parse_config
 
-    for connector in filter(_is_ours, _connectors(transfer)):
+    for connector in filter(is_ours, _connectors(transfer)):
         extra = connector.get(EXTRA) or {}
         strategy = parse_config(extra).strategy
         choice: StrategyChoice = extra.get("strategy") or describe_strategy(strategy, strategy.name)
@@ -48,6 +48,8 @@ def _connectors(transfer: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
             yield from _connectors(child) if isinstance(child, Mapping) else ()
 
 
-def _is_ours(connector: Mapping[str, Any]) -> bool:
-    package = str(connector.get("kv_connector_module_path")).partition(".")[0]
-    return package == "kvfill" or connector.get("kv_connector") == "KVFillConnector"
+def is_ours(connector: Mapping[str, Any]) -> bool:
+    module = connector.get("kv_connector_module_path")
+    return module == "kvfill" or (
+        module is None and connector.get("kv_connector") == "KVFillConnector"
+    )

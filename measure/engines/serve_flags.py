@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import re
-from argparse import Namespace
+from argparse import Action, Namespace
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from kvfill.core.vllm.requirement import require
 from kvfill.errors import KVFillError
+from kvfill.measure.config import Override
 from kvfill.measure.engines.compat import flags_of
 from kvfill.measure.engines.features import FRONT_END_FLAGS
+from kvfill.measure.engines.options import Option, split_options, value_of, words_of
+from kvfill.measure.engines.overrides import laid_over
+from kvfill.measure.engines.own_line import without_secrets
 from kvfill.text import read_text
 
 if TYPE_CHECKING:
@@ -25,16 +30,8 @@ CHAT_FLAGS = (
 )
 # The front end's flags that a server of ours takes, since they decide what it can stream.
 SERVER_FLAGS = ("--api-server-count", "-asc")
-SECRET_FLAG = "--hf-token"
 # Each sets the connector, which must be kvfill's.
 CONNECTOR_FLAGS = ("--kv-transfer-config", "--kv-offloading-size")
-
-
-class Option(NamedTuple):
-    """A flag as vLLM spells it, and its words as they were given."""
-
-    name: str
-    words: list[str]
 
 
 class ServeFlags(NamedTuple):
@@ -44,15 +41,50 @@ class ServeFlags(NamedTuple):
     shown: list[str]  # all that is used, with a --config file's flags in its place and no secret
     left_out: list[str]
     server_words: list[str]  # for a server that kvfill starts, secrets included
+    own_line: list[Option]  # all that the user gave for this configuration, and no secret
+
+
+class KnownFlags:
+    """The engine's, and a server's. Importing the server takes seconds, so that is put off."""
+
+    def __init__(self, engine: FlexibleArgumentParser) -> None:
+        self._engine = engine
+
+    @cached_property
+    def server(self) -> FlexibleArgumentParser:
+        require(FRONT_END_FLAGS)
+        from vllm.entrypoints.cli.serve import make_arg_parser
+
+        return make_arg_parser(_new_parser())
+
+    def action(self, flag: str) -> Action | None:
+        """By any of a flag's names, with or without dashes, or by its first letters."""
+        name = re.sub(r"^O\d?$", "optimization-level", flag.lstrip("-").replace("_", "-"))
+        if name == "config":
+            return None
+        spellings = f"-{name}", f"--{name.lower()}"
+        actions = flags_of(self._engine)
+        if actions.keys().isdisjoint(spellings):
+            actions = flags_of(self.server)
+        exact = [actions[spelling] for spelling in spellings if spelling in actions]
+        begun = {action for known, action in actions.items() if known.startswith(spellings[1])}
+        return next(iter(exact or (begun if len(begun) == 1 else ())), None)
 
 
 def parse_serve_flags(
-    model: str | None, words: Sequence[str], is_served: bool = False
+    model: str | None,
+    words: Sequence[str],
+    is_served: bool = False,
+    overrides: Sequence[Override] = (),
 ) -> ServeFlags:
     from vllm.engine.arg_utils import AsyncEngineArgs
 
     parser = AsyncEngineArgs.add_cli_args(_new_parser())
-    options = _with_config_file(split_options(words), parser)
+    known = KnownFlags(parser)
+    # A file stands for its flags, so one that a configuration names is chosen first.
+    files = [each for each in overrides if each.flag == "config"]
+    options = _with_config_file(laid_over(split_options(words), files, known.action), parser)
+    options = laid_over(options, [each for each in overrides if each not in files], known.action)
     models = [value_of(option) for option in options if option.name == "--model"]
     if not (model or models):
         raise KVFillError("no model is given: name it first, or as `model` in the --config file")
@@ -63,14 +95,11 @@ def parse_serve_flags(
     others = [option for option in options if option.name not in engine_flags]
     chat = Namespace(chat_template=None, default_chat_template_kwargs=None)
     front_end: list[Option] = []
-    if others:  # Importing the server takes seconds.
-        require(FRONT_END_FLAGS)
-        from vllm.entrypoints.cli.serve import make_arg_parser
-
-        server = make_arg_parser(_new_parser())
+    if others:
+        server = known.server
         front_end = [option for option in others if option.name in flags_of(server)]
-        chat = server.parse_args(_words_of([o for o in front_end if o.name in CHAT_FLAGS]))
-    engine = parser.parse_args(_words_of([o for o in options if o not in front_end]))
+        chat = server.parse_args(words_of([o for o in front_end if o.name in CHAT_FLAGS]))
+    engine = parser.parse_args(words_of([o for o in options if o not in front_end]))
     engine.model = model
     used = CHAT_FLAGS + (SERVER_FLAGS if is_served or engine.data_parallel_size > 1 else ())
     left_out = [option for option in front_end if option.name not in used]
@@ -84,34 +113,12 @@ def parse_serve_flags(
         model,
         engine,
         chat,
-        shown=without_secrets(kept),
+        shown=words_of(without_secrets(kept, known.action)),
         left_out=list(dict.fromkeys(option.name for option in left_out)),
         # A run is checked against the server's metrics.
-        server_words=_words_of([o for o in kept if o.name != "--disable-log-stats"]),
+        server_words=words_of([o for o in kept if o.name != "--disable-log-stats"]),
+        own_line=without_secrets(options, known.action),
     )
-
-
-def split_options(words: Sequence[str]) -> list[Option]:
-    options: list[Option] = []
-    for word in words:
-        if flag := re.match(r"--?[A-Za-z][\w-]*(?=[.=]|$)", word):
-            options.append(Option(flag[0].replace("_", "-"), [word]))
-        elif options:
-            options[-1].words.append(word)
-        else:
-            raise KVFillError(f"engine flags: {word!r} follows no flag")
-    return options
-
-
-def without_secrets(options: Sequence[Option]) -> list[str]:
-    """Results get shared."""
-    shown: list[str] = []
-    for name, words in options:
-        if _stands_for(SECRET_FLAG, name, "--hf-"):
-            flag, equals, _ = words[0].partition("=")
-            words = [f"{flag}=REDACTED" if equals else flag, *("REDACTED" for _ in words[1:])]
-        shown += words
-    return shown
 
 
 def _stands_for(flag: str, name: str, shared_start: str) -> bool:
@@ -136,17 +143,6 @@ def _with_config_file(options: list[Option], parser: FlexibleArgumentParser) -> 
     except Exception as error:
         raise KVFillError(f"vLLM cannot read {paths[0]}: {error}") from error
     return [option for option in split_options(words) + options if option.name != "--config"]
-
-
-def value_of(option: Option) -> str:
-    values = [*option.words[0].split("=", 1)[1:], *option.words[1:]]
-    if len(values) != 1:
-        raise KVFillError(f"engine flags: {option.name} takes one value")
-    return values[0]
-
-
-def _words_of(options: Sequence[Option]) -> list[str]:
-    return [word for option in options for word in option.words]
 
 
 def _new_parser() -> FlexibleArgumentParser:

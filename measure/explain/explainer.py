@@ -1,5 +1,6 @@
 """Explains a point by running its batch again, untimed."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -14,11 +15,10 @@ from kvfill.measure.explain import watch
 from kvfill.measure.explain.bandwidth import read_gb_per_s
 from kvfill.measure.explain.caveats import ExplanationKind
 from kvfill.measure.explain.inventory import Inventory, draft_passes, inventory_of
-from kvfill.measure.explain.result import Part
+from kvfill.measure.explain.result import Explanation, Part, TimedPoint
 from kvfill.measure.explain.step import Step, Uncountable, reason
 from kvfill.measure.inputs.lengths import Mix
 from kvfill.measure.inputs.workload import Workload, has_room_for
-from kvfill.measure.results.models import Explanation, Point
 
 STEPS = 20  # that are watched, warm-up included
 BARE_STEPS = 10  # that follow them, to show what the profiler adds
@@ -45,7 +45,7 @@ class Explainer:
         self._fatal: str | None = None  # what left the engine unfit for another run
 
     def __call__(
-        self, point: Point, mix: Mix, output_len: int
+        self, point: TimedPoint, mix: Mix, output_len: int
     ) -> tuple[Explanation | None, list[Caveat]]:
         """`output_len` is that of the timed runs. Whatever goes wrong becomes a caveat."""
         if self._fatal:
@@ -57,7 +57,9 @@ class Explainer:
             self._fatal = why if self._engine.is_in_mid_run else None
             return None, [ExplanationKind.NOT_EXPLAINED(why=why)]
 
-    def _explain(self, point: Point, mix: Mix, output_len: int) -> tuple[Explanation, list[Caveat]]:
+    def _explain(
+        self, point: TimedPoint, mix: Mix, output_len: int
+    ) -> tuple[Explanation, list[Caveat]]:
         """Of several devices, it is of the one that moves the most bytes."""
         inventories = self._inventories
         profiled = counted = self._watched(point, mix, output_len, counts_experts=False)
@@ -109,27 +111,22 @@ class Explainer:
         )
 
     def _watched(
-        self, point: Point, mix: Mix, output_len: int, counts_experts: bool
+        self, point: TimedPoint, mix: Mix, output_len: int, counts_experts: bool
     ) -> list[watch.Seen]:
         """Counting experts turns CUDA graphs off, so it has a run of its own.
 
         It watches the middle of the timed steps: at first, contexts are shorter than is typical,
         and random last tokens choose other experts than the model's own do.
         """
-        skipped = max(0, (point.timed_steps // len(point.repeat_tpot_ms) - STEPS) // 2)
+        skipped = max(0, (point.steps_per_run - STEPS) // 2)
         engine, shape = self._engine, self._workload.shape_of(mix, point.batch)
-        engine.on_workers(watch.attach, range(skipped, skipped + STEPS), counts_experts)
-        try:
-            engine.run(
-                self._workload.prompts(mix, point.batch, 0),
-                self._output_len(shape, skipped + STEPS + BARE_STEPS, output_len),
-                on_steady=lambda is_steady: engine.on_workers(watch.set_steady, is_steady),
-            )
-        finally:
-            # After an error in a step, a worker may be waiting for ever for the others.
-            seen = [] if engine.is_in_mid_run else engine.on_workers(watch.detach)
+        _, seen = engine.run_hooked(
+            self._workload.prompts(mix, point.batch, 0),
+            self._output_len(shape, skipped + STEPS + BARE_STEPS, output_len),
+            functools.partial(watch.Watch, range(skipped, skipped + STEPS), counts_experts),
+        )
         if None in seen:
-            raise Uncountable("the whole batch decoded together too briefly: raise --output-len")
+            raise Uncountable("the whole batch decoded together too briefly, with no room for more")
         return [each for each in seen if each]
 
     def _output_len(self, shape: BatchShape, steps: int, timed_output_len: int) -> int:
@@ -158,7 +155,7 @@ def _peak_or_why_not(worker: WorkerBase) -> float | str:
         return reason(error)
 
 
-def _doubts(explanation: Explanation, profiled: watch.Seen, point: Point) -> Iterator[Caveat]:
+def _doubts(explanation: Explanation, profiled: watch.Seen, point: TimedPoint) -> Iterator[Caveat]:
     total, step = sum(explanation.parts_ms.values()), point.step_ms_median
     if profiled.why_no_parts:
         yield ExplanationKind.PARTS_UNKNOWN(why=profiled.why_no_parts)

@@ -1,12 +1,13 @@
 """A step's time in parts, as a stacked bar for each point."""
 
+from collections.abc import Mapping, Sequence
+
 from matplotlib.figure import Figure
 
-from kvfill.measure.explain.report import explained, order_of, rate_in_words, words_for
+from kvfill.measure.explain.report import Explained, order_of, rate_in_words, words_for
 from kvfill.measure.explain.result import Part
-from kvfill.measure.results.canvas import label_of, new_axes
-from kvfill.measure.sweep.plots import Plots, spread
-from kvfill.measure.sweep.series import Sweeps
+from kvfill.measure.results.canvas import Plots, label_of, new_axes
+from kvfill.measure.results.layout import evenly
 
 CAPTION = "Where a step's time goes, and how fast it moves its bytes"
 MAX_BARS = 24
@@ -22,18 +23,18 @@ COLORS: dict[str, str] = {
 }
 
 
-def explanation_plot(sweeps: Sweeps) -> Plots:
+def explanation_plot(sweeps: Mapping[str, Sequence[Explained]]) -> Plots:
     """The configurations of one point lie side by side."""
     found = [
-        (name, point, explanation)
-        for name, result in sweeps.items()
-        for point, explanation in explained(result)
-        if explanation.parts_ms
+        (name, row, row.explanation)
+        for name, rows in sweeps.items()
+        for row in rows
+        if row.explanation.parts_ms
     ]
     if not found:
         return Plots({}, [])
-    found.sort(key=lambda bar: (bar[1].context, bar[1].mix or "", bar[1].batch))
-    bars = spread(found, MAX_BARS)
+    found.sort(key=lambda bar: bar[1][:3])
+    bars = evenly(found, MAX_BARS)
     axes = new_axes("time in a step (ms)", "context \N{MULTIPLICATION SIGN} batch")
     axes.grid(False, axis="y")
     places, ends = range(len(bars)), [0.0] * len(bars)

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kvfill.measure.explain.result import Part
+from kvfill.measure.explain.result import Explanation, Part
 from kvfill.measure.results.layout import Column, Table, figure, table_of
-from kvfill.measure.results.models import BenchResult, Explanation, Point
-from kvfill.measure.sweep.columns import BATCH, CONTEXT
-
-MAX_SENTENCES = 12
 
 
 class Words(NamedTuple):
@@ -42,32 +38,15 @@ WORDS: dict[str, Words] = {
 
 
 class Explained(NamedTuple):
-    point: Point
+    context: int
+    mix: str
+    batch: int
     explanation: Explanation
-
-
-def explained(result: BenchResult) -> list[Explained]:
-    return [Explained(point, point.explanation) for point in result.points if point.explanation]
 
 
 def words_for(part: str) -> Words:
     """A later release's file may have other parts."""
     return WORDS.get(part) or Words(part.replace("_", " "), "is", "Time in that part.")
-
-
-def sentences(result: BenchResult) -> list[str]:
-    """Of many points, only each context's answer or else its largest batch."""
-    points, others = explained(result), []
-    if len(points) > MAX_SENTENCES:
-        answers = {(found.context, found.mix, found.batch) for found in result.max_batch}
-        ranked = sorted(points, key=lambda each: (_key(each.point) in answers, each.point.batch))
-        chosen = {_key(each.point)[:2]: each for each in ranked}.values()
-        points = [each for each in points if each in chosen]
-        others = ["The page and the result files explain the other points."]
-    return [
-        *filter(None, (_sentence(*each, result.provenance.devices) for each in points)),
-        *others,
-    ]
 
 
 def rate_in_words(explanation: Explanation, of: str = "of") -> str | None:
@@ -79,8 +58,7 @@ def rate_in_words(explanation: Explanation, of: str = "of") -> str | None:
     return f" {of} ".join(figure(each / scale) for each in rates) + f" {unit}"
 
 
-def explanation_table(result: BenchResult) -> Table:
-    rows = explained(result)
+def explanation_table(rows: Sequence[Explained]) -> Table:
     parts = dict.fromkeys(p for row in rows for p, ms in row.explanation.parts_ms.items() if ms)
     columns: list[Column[Explanation]] = [
         *(
@@ -105,7 +83,8 @@ def explanation_table(result: BenchResult) -> Table:
     ]
     return table_of(
         [
-            *(column.of(_point_of) for column in (CONTEXT, BATCH)),
+            Column("context", "Tokens in each prompt, or their mix.", lambda r: r.mix or r.context),
+            Column("batch", "Requests that decode together.", lambda row: row.batch),
             *(column.of(_explanation_of) for column in columns),
         ],
         rows,
@@ -117,11 +96,10 @@ def order_of(part: str) -> int:
     return [*WORDS, part].index(part)
 
 
-def _sentence(point: Point, explanation: Explanation, devices: int | None) -> str | None:
-    if not (clauses := list(_clauses(explanation, (devices or 1) > 1))):
-        return None
+def sentence(row: Explained, devices: int | None) -> str | None:
+    clauses = ", and ".join(_clauses(row.explanation, (devices or 1) > 1))
     return (
-        f"At context {point.mix or point.context}, batch {point.batch}, {', and '.join(clauses)}."
+        f"At context {row.mix or row.context}, batch {row.batch}, {clauses}." if clauses else None
     )
 
 
@@ -147,16 +125,8 @@ def _size(num_bytes: int | None) -> str | None:
     return f"{figure(num_bytes / 1e9)} GB" if num_bytes >= 1e9 else f"{figure(num_bytes / 1e6)} MB"
 
 
-def _key(point: Point) -> tuple[int, str | None, int]:
-    return point.context, point.mix, point.batch
-
-
 def _time_in(part: str) -> Callable[[Explanation], float | None]:
     return lambda explanation: explanation.parts_ms.get(part)
-
-
-def _point_of(row: Explained) -> Point:
-    return row.point
 
 
 def _explanation_of(row: Explained) -> Explanation:

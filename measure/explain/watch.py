@@ -4,30 +4,25 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.profiler import ProfilerActivity, profile
 
 from kvfill.measure.engines.compat import (
-    APPLY_EXPERTS,
     STEP_BEGINS,
-    replaced,
-    uncompiled,
-    without_cuda_graphs,
 )
-from kvfill.measure.engines.local.probes import chosen_experts
+from kvfill.measure.engines.local.hooks import Hook
 from kvfill.measure.explain.inventory import models_of
 from kvfill.measure.explain.parts import Span, less_the_profilers_time, parts_ms
 from kvfill.measure.explain.step import reason
 from kvfill.measure.explain.weights import expert_bytes, expert_layers
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from torch.nn import Module
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.worker.worker_base import WorkerBase
 
-ATTRIBUTE = "kvfill_watch"
 # The profiler misses the kernels that were already launched, and its first steps are slow.
 WARM_UP_STEPS = 3
 
@@ -52,13 +47,12 @@ class Seen(NamedTuple):
     why_no_parts: str | None
 
 
-class Watch:
+class Watch(Hook[Seen | None]):
     """`steps` are those to watch, counted from the first in which the whole batch decodes."""
 
-    def __init__(self, worker: WorkerBase, steps: range, counts_experts: bool) -> None:
-        self.is_steady = False
-        self._is_gpu = worker.device.type != "cpu"
-        self._is_stage = worker.vllm_config.parallel_config.pipeline_parallel_size > 1
+    def __init__(self, steps: range, counts_experts: bool) -> None:
+        super().__init__()
+        self._counts_experts = counts_experts
         self._steps, self._step = steps, 0
         self._is_watching = False
         self._pacer: str | None = None  # A step begins whenever this request has its turn.
@@ -69,22 +63,23 @@ class Watch:
         self._unseen: set[Module] = set()
         self._profiler: profile | None = None
         self._why_no_parts: str | None = None
-        self._why_no_experts: str | None = None
-        with ExitStack() as restore:
-            begin = self._tallying(getattr(worker, STEP_BEGINS))
-            restore.enter_context(replaced(worker, STEP_BEGINS, begin))
-            if counts_experts:
-                self._count_experts(worker, restore)
-            else:
-                # On a GPU, recording the host's operators too would slow the launches.
-                activity = ProfilerActivity.CUDA if self._is_gpu else ProfilerActivity.CPU
-                self._profiler = profile(activities=[activity])
-            self._restore = restore.pop_all()
 
-    def remove(self) -> Seen | None:
+    def install(self, worker: WorkerBase) -> None:
+        self._is_gpu = worker.device.type != "cpu"
+        self._is_stage = worker.vllm_config.parallel_config.pipeline_parallel_size > 1
+        self.wrap(worker, STEP_BEGINS, self._tally)
+        if self._counts_experts:
+            models = models_of(worker)
+            self._unseen = {layer for model in models for layer in expert_layers(model)}
+            self.watch_experts(worker, models, lambda: self._is_watching, self._count)
+        else:
+            # On a GPU, recording the host's operators too would slow the launches.
+            activity = ProfilerActivity.CUDA if self._is_gpu else ProfilerActivity.CPU
+            self._profiler = profile(activities=[activity])
+
+    def found(self) -> Seen | None:
         """None if it saw no whole step."""
         self._set_watching(False)
-        self._restore.close()
         # With async scheduling, the last step was sent before the first request ended.
         tallies = self._tallies[:-1] if len(self._tallies) > 2 else self._tallies
         tallies = tallies[min(WARM_UP_STEPS, len(tallies) // 3) :]
@@ -96,8 +91,11 @@ class Watch:
         )
         parts = self._parts([tally.time_ns for tally in tallies])
         parts = less_the_profilers_time(parts, self._bare_ms)
-        unseen = "the model's layers choose their experts out of sight" if self._unseen else None
-        why_no_experts = self._why_no_experts or unseen
+        why_no_experts = None
+        if self.router_error:
+            why_no_experts = f"counting the chosen experts failed: {reason(self.router_error)}"
+        elif self._unseen:
+            why_no_experts = "the model's layers choose their experts out of sight"
         return Seen(microbatches, tokens, experts, why_no_experts, parts, self._why_no_parts)
 
     def _parts(self, starts_ns: list[int]) -> dict[str, float]:
@@ -116,17 +114,15 @@ class Watch:
             return {}
         return parts_ms(spans, starts_ns, self._is_gpu, self._is_stage)
 
-    def _tallying(self, begin: Callable[..., Any]) -> Callable[..., Any]:
-        def tallied(scheduler_output: SchedulerOutput) -> Any:
-            if self.is_steady and (scheduled := scheduler_output.num_scheduled_tokens):
-                self._pacer = self._pacer or next(iter(scheduled))
-                if self._pacer in scheduled:
-                    self._begin_step()
-                self._microbatches += 1
-                self._tokens += scheduler_output.total_num_scheduled_tokens
-            return begin(scheduler_output)
-
-        return tallied
+    def _tally(self, begin: Callable[..., Any], scheduler_output: SchedulerOutput) -> Any:
+        scheduled = scheduler_output.num_scheduled_tokens
+        if self.is_steady and scheduled:
+            self._pacer = self._pacer or next(iter(scheduled))
+            if self._pacer in scheduled:
+                self._begin_step()
+            self._microbatches += 1
+            self._tokens += scheduler_output.total_num_scheduled_tokens
+        return begin(scheduler_output)
 
     def _begin_step(self) -> None:
         if self._bare_since is not None:
@@ -149,39 +145,6 @@ class Watch:
             except Exception as error:
                 self._profiler, self._why_no_parts = None, f"the profiler failed: {reason(error)}"
 
-    def _count_experts(self, worker: WorkerBase, restore: ExitStack) -> None:
-        restore.enter_context(without_cuda_graphs())
-        for model in models_of(worker):
-            if not self._is_gpu:
-                restore.enter_context(uncompiled(model))
-            for layer in expert_layers(model):
-                self._unseen.add(layer)
-                restore.enter_context(replaced(layer, APPLY_EXPERTS, self._counting(layer)))
-
-    def _counting(self, layer: Module) -> Callable[..., Any]:
-        apply = getattr(layer, APPLY_EXPERTS)
-
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            # An error that left here would end the engine.
-            if self._is_watching and not self._why_no_experts:
-                try:
-                    self._expert_bytes += expert_bytes(layer, chosen_experts(layer, kwargs))
-                    self._unseen.discard(layer)
-                except Exception as error:
-                    self._why_no_experts = f"counting the chosen experts failed: {reason(error)}"
-            return apply(*args, **kwargs)
-
-        return counted
-
-
-def attach(worker: WorkerBase, steps: range, counts_experts: bool) -> None:
-    setattr(worker, ATTRIBUTE, Watch(worker, steps, counts_experts))
-
-
-def set_steady(worker: WorkerBase, is_steady: bool) -> None:
-    getattr(worker, ATTRIBUTE).is_steady = is_steady
-
-
-def detach(worker: WorkerBase) -> Seen | None:
-    watch: Watch = vars(worker).pop(ATTRIBUTE)
-    return watch.remove()
+    def _count(self, layer: Module, experts: Tensor) -> None:
+        self._expert_bytes += expert_bytes(layer, experts)
+        self._unseen.discard(layer)

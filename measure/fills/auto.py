@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvfill.core.recording.convert import Conversion
 from kvfill.core.recording.reader import RecordingReader
-from kvfill.errors import EngineError
+from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.config import REAL, EngineConfig
 from kvfill.measure.engines.flags import EngineFlags, cause_of
@@ -39,7 +40,7 @@ class Starter(Result):
     folder: Path
 
 
-def settle(
+def fill_for(
     wanted: Fill | Real, flags: EngineFlags, make_starter: Callable[[RealOptions], Path]
 ) -> Fill:
     if isinstance(wanted, Fill):
@@ -48,18 +49,15 @@ def settle(
             FillKind.SYNTHETIC_FILL.warn(why=why, remedy="Use --strategy real.")
         return wanted
 
-    def real(reason: str) -> Fill:
+    why_not = why_no_real_kv(wanted, flags)
+    if why_not:
+        return _random(why_not)
+    with making_real_kv():
         stitching = fill_of(stitching_of(make_starter(wanted.options)))
-        return replace(stitching, reason=f"{REAL}, {reason}")
-
-    if why := why_no_real_kv(wanted, flags):
-        return _random(why)
-    if not wanted.only_if_values_matter:
-        return real("as asked")
-    try:
-        return real(f"because {flags.why_values_matter(flags.speculates)}")
-    except Exception as error:
-        return without_real_kv(flags, error)
+    why = f"because {flags.why_values_matter(flags.speculates)}"
+    return replace(
+        stitching, reason=f"{REAL}, {why if wanted.only_if_values_matter else 'as asked'}"
+    )
 
 
 def why_no_real_kv(wanted: Real, flags: EngineFlags) -> str | None:
@@ -74,16 +72,17 @@ def why_no_real_kv(wanted: Real, flags: EngineFlags) -> str | None:
     return "with dummy weights no KV is real" if flags.has_dummy_weights else None
 
 
-def without_real_kv(flags: EngineFlags, error: Exception) -> Fill:
-    """What `auto` goes on with, whatever has stopped its starter."""
-    warn_of_no_real_kv(flags, error)
-    return _random("real KV could not be made")
-
-
-def warn_of_no_real_kv(flags: EngineFlags, error: Exception) -> None:
-    traceback.print_exception(error)  # into the engine's log
-    why = flags.why_values_matter(flags.speculates)
-    FillKind.NO_REAL_KV.warn(why=why, error=cause_of(error).rstrip("."))
+@contextmanager
+def making_real_kv() -> Iterator[None]:
+    """Other values in its place would time the model wrongly, so a failure ends the command."""
+    try:
+        yield
+    except Exception as error:
+        kind = KVFillError if isinstance(error, KVFillError | OSError) else EngineError
+        raise (EngineError if isinstance(error, EngineError) else kind)(
+            f"real KV could not be made: {cause_of(error).rstrip('.')}. With --strategy random "
+            "none is needed, but the model may then decode quicker than on real traffic"
+        ) from error
 
 
 def _random(why: str) -> Fill:
@@ -110,7 +109,7 @@ def starter_for_server(
 
 def _record_on_replica(config: ReplicaConfig, on_progress: OnProgress) -> Starter:
     model = str(config.model) if config.model else None
-    flags = EngineFlags(model, config.engine_flags, one_rank=True)
+    flags = EngineFlags(model, config.engine_flags, one_rank=True, overrides=config.overrides)
     flags.set_sweep_defaults()
     size = flags.args.tensor_parallel_size
     if config.over_all_devices:

@@ -1,8 +1,7 @@
 """Parses the fill that a user chose, once, and before any engine starts."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -10,11 +9,10 @@ from kvfill.core.config import describe_strategy
 from kvfill.core.recording.manifest import MAX_PROMPTS
 from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.vllm.real_prefill import parse_config_or_prefill
-from kvfill.errors import KVFillError
-from kvfill.measure.config import AUTO, REAL, CompareConfig, StrategyChoice
+from kvfill.measure.config import AUTO, REAL
+from kvfill.measure.config_types import StrategyChoice
 from kvfill.measure.fills.fill import Fill
 from kvfill.plugins import ReplayStrategy, Strategy, StrategyOptions
-from kvfill.plugins.discovery import discover, find_strategy
 from kvfill.plugins.options import validate
 from kvfill.strategies.replay import Replay
 
@@ -33,17 +31,10 @@ class Real(NamedTuple):
     only_if_values_matter: bool = False
 
 
-class ReplayOfThePrompts:
-    """It becomes a `Fill` once a comparison has recorded its prompts."""
-
-
-Wanted: TypeAlias = Fill | Real | ReplayOfThePrompts
-
-
 def parse_choice(choice: StrategyChoice) -> Fill | Real:
     options = dict(choice) if isinstance(choice, dict) else {"name": choice}
-    # An installed strategy keeps its own name, whatever that is.
-    if (name := options.pop("name", None)) in (REAL, AUTO) and name not in discover().usable:
+    name = options.pop("name", None)
+    if name in (REAL, AUTO):
         return Real(validate(RealOptions, options, f"strategy {name!r}"), name == AUTO)
     return fill_of(choice)
 
@@ -74,27 +65,3 @@ def stitching_of(folder: str | Path) -> StrategyChoice:
 
 def replay_of(folder: str | Path) -> StrategyChoice:
     return {"name": Replay.name, "path": str(folder)}
-
-
-def fills_to_compare(config: CompareConfig, say: Callable[[str], object]) -> dict[str, Wanted]:
-    """By the name of their run."""
-    for problem in [] if config.strategies else discover().problems:
-        say(f"Left out: {problem}")
-    fills: dict[str, Wanted] = {}
-    for choice in config.strategies or discover().usable:
-        try:
-            name, wanted = _to_compare(choice, config.recording)
-        except KVFillError as error:
-            if config.strategies or choice == Replay.name:
-                raise
-            say(f"Left out: {error}. Give its options with --strategy.")
-            continue
-        fills[f"{name} #{len(fills) + 1}" if name in fills else name] = wanted
-    return fills
-
-
-def _to_compare(choice: StrategyChoice, recording: str | Path | None) -> tuple[str, Wanted]:
-    if isinstance(choice, str) and choice != REAL and find_strategy(choice) is Replay:
-        return Replay.name, fill_of(replay_of(recording)) if recording else ReplayOfThePrompts()
-    wanted = parse_choice(choice)
-    return (REAL if isinstance(wanted, Real) else wanted.name), wanted

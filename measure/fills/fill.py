@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kvfill.measure.backend import EngineInfo
-from kvfill.measure.config import StrategyChoice
+from kvfill.measure.config_types import StrategyChoice
 from kvfill.measure.inputs.lengths import Mix
 from kvfill.measure.inputs.workload import Workload
 

@@ -5,19 +5,17 @@ from pathlib import Path
 from kvfill.core.vllm.requirement import require
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.config import (
-    STARTER_PASSAGE_TOKENS,
-    STARTER_PASSAGES,
-    RecordConfig,
-)
 from kvfill.measure.engines.features import CHECKED_KV
 from kvfill.measure.engines.flags import FIT_TO_CACHE
 from kvfill.measure.engines.job_flags import engine_flags_of, prompt_file_of
 from kvfill.measure.engines.tokenizer import require_count, tokenize
-from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.results.models import (
+from kvfill.measure.fills.config import (
+    STARTER_PASSAGE_TOKENS,
+    STARTER_PASSAGES,
+    RecordConfig,
     RecordResult,
 )
+from kvfill.measure.progress import OnProgress, Progress
 
 
 def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
@@ -26,7 +24,7 @@ def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
     from kvfill.core.recording.manifest import MAX_PROMPTS
 
     warnings = WarningCollector()
-    flags = engine_flags_of(config, on_progress)
+    flags = engine_flags_of(config, on_progress, records=True)
     require(CHECKED_KV)
     flags.args.enable_prefix_caching = False  # A cached block would never be computed.
     if file:

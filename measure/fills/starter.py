@@ -16,10 +16,10 @@ from kvfill.core.recording.manifest import FILE_NAME, RankLayers
 from kvfill.core.recording.page_file import file_size
 from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.vllm.own_engine import OwnEngineConnector
-from kvfill.measure.config import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.local.engine import InProcessEngine
 from kvfill.measure.fills.choice import RealOptions
+from kvfill.measure.fills.config import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES
 from kvfill.measure.fills.openings import OPENINGS
 from kvfill.measure.fills.record import record_prompts
 from kvfill.measure.progress import OnProgress, Progress

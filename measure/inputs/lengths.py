@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.fills.caveats import FillKind
+from kvfill.measure.inputs.caveats import InputKind
 
 # How far a batch of real prompts may be from their mean length.
 MEAN_TOLERANCE = 0.05
@@ -92,7 +92,7 @@ def decode_steps(prompt_lens: ArrayLike, output_lens: ArrayLike, longest: int) -
     return Distribution(lengths, steps[lengths])
 
 
-class Traffic(Mix):
+class TrafficMix(Mix):
     """Each request has its slice's mean length."""
 
     def __init__(self, label: str, contexts: Distribution, caveats: Sequence[Caveat] = ()) -> None:
@@ -103,7 +103,7 @@ class Traffic(Mix):
         return _whole(self._contexts.slices(batch)[1])
 
 
-class RealPrompts(Traffic):
+class RealPrompts(TrafficMix):
     """Each request is the prompt of its slice that best keeps the batch's mean."""
 
     def __init__(
@@ -127,9 +127,9 @@ class RealPrompts(Traffic):
     def caveats_at(self, batch: int) -> list[Caveat]:
         caveats, mean = [], float(np.mean(self.lengths(batch)))
         if abs(mean / self.context - 1) > MEAN_TOLERANCE:
-            caveats.append(FillKind.OTHER_MEAN_LENGTH(sent=mean, mean=self.context))
+            caveats.append(InputKind.OTHER_MEAN_LENGTH(sent=mean, mean=self.context))
         if (distinct := len(set(self._choose(batch)))) < batch:
-            caveats.append(FillKind.PROMPTS_REPEAT(distinct=distinct, batch=batch))
+            caveats.append(InputKind.PROMPTS_REPEAT(distinct=distinct, batch=batch))
         return caveats
 
     def _choose(self, batch: int) -> list[int]:

@@ -8,7 +8,7 @@ import numpy as np
 from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.recording.replay.endings import LEAST_SHARED_TOKENS
 from kvfill.core.recording.replay.stitching import Ints, Stitching
-from kvfill.measure.fills.caveats import FillKind
+from kvfill.measure.inputs.caveats import InputKind
 from kvfill.strategies.replay import Replay
 
 DEFAULT_BANK_MIB: int = Replay.Options.model_fields["bank_mib"].default
@@ -50,7 +50,7 @@ def stitched_prompts(
         last_passage = tokens[end - (length - 1 - last_start) : end]
         yield [*earlier.tolist(), *last_passage.tolist(), last_token]
     if repeats:
-        FillKind.FEW_PASSAGES.warn()
+        InputKind.FEW_PASSAGES.warn()
 
 
 def _ends(stitching: Stitching, passage: int, context: int) -> range:

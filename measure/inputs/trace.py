@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvfill.errors import KVFillError
-from kvfill.measure.fills.caveats import FillKind
+from kvfill.measure.inputs.caveats import InputKind
 from kvfill.measure.inputs.files import PromptFile
-from kvfill.measure.inputs.lengths import MEAN_TOLERANCE, Mix, RealPrompts, Traffic, decode_steps
+from kvfill.measure.inputs.lengths import MEAN_TOLERANCE, Mix, RealPrompts, TrafficMix, decode_steps
 from kvfill.measure.inputs.records import Entry
 from kvfill.measure.inputs.sharing import sharing_of
 from kvfill.measure.inputs.trace_table import UNKNOWN, Trace, decoding_requests, read_trace
@@ -54,22 +54,22 @@ class Requests:
         contexts = decode_steps(self.prompt_lens[fits], steps[fits], longest)
         caveats = []
         if self.shared >= LEAST_SHARED:
-            caveats.append(FillKind.SHARING_LEFT_OUT(file=self.name, share=self.shared))
+            caveats.append(InputKind.SHARING_LEFT_OUT(file=self.name, share=self.shared))
         if lost := 1 - contexts.weights.sum() / steps.sum():
             count = np.count_nonzero(self.prompt_lens + steps - 1 > longest)
             requests = counted(int(count), "request")
             caveats.append(
-                FillKind.TRAFFIC_LEFT_OUT(
+                InputKind.TRAFFIC_LEFT_OUT(
                     share=lost, file=self.name, requests=requests, longest=longest
                 )
             )
         # A real prompt cannot be made to have grown, which is worth it only for its own KV.
         if not self.prompts or stitches or (self.output_lens is not None and not kv_is_real):
-            return Traffic(self.name, contexts, caveats)
+            return TrafficMix(self.name, contexts, caveats)
         mean = np.average(self.prompt_lens[fits], weights=steps[fits])
         if contexts.mean > mean * (1 + MEAN_TOLERANCE):
             caveats.append(
-                FillKind.PROMPTS_NOT_GROWN(file=self.name, sent=mean, grown=contexts.mean)
+                InputKind.PROMPTS_NOT_GROWN(file=self.name, sent=mean, grown=contexts.mean)
             )
         prompts = list(itertools.compress(self.prompts, fits))
         return RealPrompts(self.name, prompts, steps[fits].tolist(), caveats)

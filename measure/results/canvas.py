@@ -3,8 +3,9 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -19,6 +20,11 @@ STYLE = {
     "axes.spines.right": False,
 }
 MAX_LABEL_CHARS = 64
+
+
+class Plots(NamedTuple):
+    drawn: dict[str, Axes]
+    left_out: list[str]
 
 
 @contextmanager
@@ -41,7 +47,11 @@ def label_of(name: object) -> str:
     return text if len(text) <= MAX_LABEL_CHARS else f"{text[: half - 1]}…{text[-half:]}"
 
 
-def as_image(axes: Axes) -> str:
+def as_images(plots: Mapping[str, Axes]) -> dict[str, str]:
+    return {caption: _as_image(axes) for caption, axes in plots.items()}
+
+
+def _as_image(axes: Axes) -> str:
     svg = io.BytesIO()
     assert isinstance(axes.figure, Figure)
     axes.figure.savefig(svg, format="svg", metadata={"Date": None})

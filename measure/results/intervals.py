@@ -12,16 +12,24 @@ from numpy.typing import NDArray
 from kvfill.measure.results.models import Change
 
 RISK = 0.05
+# A loss that lies just at a gate's limit passes with this chance, and a larger one with less.
+PASSING_RISK = 0.1
+# How much one start of an engine is taken to differ from the usual, unless several were measured:
+# in the kernels that it tunes, and in where its memory lies.
+START_NOISE = 0.03
+# A percentile needs this many steps on its far side.
+STEPS_BEYOND = 2
 MAX_REACH = math.log(1e6)  # A wider interval says no more, and could overflow.
 
 
-class Sample(NamedTuple):
+class LogTimes(NamedTuple):
     """An estimate, and the mean and variance of the logarithms of its repeats."""
 
     estimate: float
     mean: float
     variance: float
     size: int
+    start_noise: float = 0.0  # which its repeats share, and so cannot show
 
 
 @lru_cache(maxsize=1024)
@@ -56,9 +64,7 @@ def percentile_interval(
     """
     share, logs = percentile / 100, [np.log(times) for times in repeats]
     every = np.concatenate(logs)
-    chance = statistics.NormalDist().inv_cdf(1 - RISK / 2) * math.sqrt(
-        share * (1 - share) / num_steps
-    )
+    chance = _normal(RISK) * math.sqrt(share * (1 - share) / num_steps)
     low, estimate, high = np.quantile(every, np.clip([share - chance, share, share + chance], 0, 1))
     down, up = estimate - low, high - estimate
     if share + chance >= 1:  # It could lie beyond the slowest step that was seen.
@@ -69,7 +75,7 @@ def percentile_interval(
         # A far percentile of all steps comes from unusually slow repeats, and few were seen.
         level = np.std([np.median(each) for each in logs], ddof=1)
         unseen = abs(statistics.NormalDist().inv_cdf(share)) * level * t
-        down, up = math.hypot(down, between), math.hypot(up, between) + unseen
+        down, up = math.hypot(down, between, unseen), math.hypot(up, between) + unseen
     return math.exp(estimate - min(down, MAX_REACH)), math.exp(estimate + min(up, MAX_REACH))
 
 
@@ -80,34 +86,45 @@ def paired_change(real: Sequence[float], filled: Sequence[float]) -> Change:
     return _change(ratio, 1 + relative_margin(ratio, ratios))
 
 
-def unpaired_changes(pairs: Sequence[tuple[Sample, Sample]], risk: float = RISK) -> list[Change]:
-    """From each first sample to its second. By Bonferroni's rule, the intervals hold together."""
-    noise = [sum(sample.variance for sample in side) for side in zip(*pairs, strict=True)]
-    return [_unpaired_change(*pair, risk / len(pairs), noise) for pair in pairs]
+def start_reach(starts: int | None) -> float:
+    """How far a 95% interval must reach for the starts that were not measured, as a logarithm."""
+    return _normal(RISK) * START_NOISE if (starts or 1) == 1 else 0.0
 
 
-def _unpaired_change(before: Sample, after: Sample, risk: float, noise: list[float]) -> Change:
-    """Welch's interval, widened as in `relative_margin`.
+def unpaired_change(
+    before: LogTimes, after: LogTimes, risk: float, noise: Sequence[float] | None = None
+) -> Change:
+    """Welch's interval, widened as in `relative_margin` and by what the repeats cannot show.
 
     With few repeats and a small risk, Welch's is too narrow where one side is much the noisier and
     by chance does not look it. So the `noise` of each side over all its points also bounds the
     degrees of freedom, and sides of unequal size get Banerjee's wider interval.
     """
     ratio = after.estimate / before.estimate
-    reach = abs(math.log(ratio) - (after.mean - before.mean))
     variances = [before.variance, after.variance]
+    reaches = [_normal(risk) * side.start_noise for side in (before, after)]
     if before.size != after.size:
-        reaches = [
-            students_t(s.size - 1, risk) * math.sqrt(s.variance / s.size) for s in (before, after)
+        reaches += [
+            students_t(side.size - 1, risk) * math.sqrt(side.variance / side.size)
+            for side in (before, after)
+            if side.variance
         ]
-        reach += math.hypot(*reaches)
     elif any(variances):
-        evenness = min((sum(each) / math.hypot(*each)) ** 2 for each in (variances, noise))
+        evenness = min((sum(x) / math.hypot(*x)) ** 2 for x in (variances, noise or variances))
         t = students_t(round((before.size - 1) * evenness, 1), risk)
-        reach += t * math.sqrt(sum(variances) / before.size)
+        reaches.append(t * math.sqrt(sum(variances) / before.size))
+    reach = abs(math.log(ratio) - (after.mean - before.mean)) + math.hypot(*reaches)
     return _change(ratio, math.exp(min(reach, MAX_REACH)))
+
+
+def _normal(risk: float) -> float:
+    return statistics.NormalDist().inv_cdf(1 - risk / 2)
 
 
 def _change(ratio: float, factor: float) -> Change:
     low, high = ratio / factor - 1, ratio * factor - 1
     return Change(estimate=ratio - 1, low=low, high=high, measurable=not low <= 0 <= high)
+
+
+def steps_for(percentile: float) -> int:
+    return math.ceil(round(STEPS_BEYOND * 100 / min(percentile, 100 - percentile), 6))

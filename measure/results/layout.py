@@ -82,3 +82,21 @@ def shown(value: object) -> str:
     if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False)
     return "-" if value in (None, "") else str(value)
+
+
+class Page(NamedTuple):
+    """What a command puts on the page, beside the ranking, the warnings and the provenance."""
+
+    title: str
+    headlines: Sequence[str]
+    images: Mapping[str, str]  # by their captions
+    sections: Mapping[str, Report]  # by their headings
+    notes: Sequence[str] = ()
+    left_out: Sequence[str] = ()
+
+
+def evenly(items: list[Row], most: int) -> list[Row]:
+    """Up to `most` of them, evenly from the first to the last."""
+    if len(items) <= most:
+        return items
+    return [items[round(at * (len(items) - 1) / (most - 1))] for at in range(most)]

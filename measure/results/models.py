@@ -1,10 +1,10 @@
-"""What a measurement returns, and what its JSON holds. docs/formats.md explains each field.
+"""What all results share. docs/formats.md explains each field.
 
 A field with a default may be missing from a file of format 1. Fields are never removed or renamed.
 """
 
-from collections.abc import Iterable
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -12,10 +12,6 @@ from kvfill.measure.caveats import Caveat
 
 # 1 has no `format_version`, and its steps include vLLM's output processing.
 FORMAT_VERSION = 2
-
-BY_THE_TARGET = "--max-tpot-ms"  # as `MaxBatch.limited_by`
-
-Verdict = Literal["within", "differs", "not_enough_rounds", "unchecked"]
 
 
 class Model(BaseModel):
@@ -62,6 +58,8 @@ class Provenance(Model):
     has_experts: bool | None = None
     dummy_weights: bool | None = None
     sampling: Sampling | None = None  # Without it, decoding was greedy.
+    serve_args: list[str] | None = None  # what follows `vllm serve` on the user's own line
+    serve_note: str | None = None  # how those differ from what the user gave
 
 
 class Qualified(Model):
@@ -77,58 +75,20 @@ class Result(Qualified):
     format_version: int = FORMAT_VERSION
 
 
-class Explanation(Model):
-    """Where a step's time goes, and the bytes that it must move."""
+class Measured(Result):
+    """What is saved, shown and loaded. It is not `complete` if it was cut short."""
 
-    weight_bytes: int | None = None
-    kv_bytes: int | None = None
-    achieved_gb_per_s: float | None = None
-    peak_gb_per_s: float | None = None
-    parts_ms: dict[str, float] = {}
+    complete: bool | None = None
+    provenance: Provenance
 
 
-class Point(Model):
-    """One batch at one context, over all its repeats."""
+class Target(NamedTuple):
+    ms: float
+    percentile: float | None = None
 
-    context: int
-    batch: int
-    tpot_ms: float
-    tokens_per_s: float
-    tokens_per_s_per_user: float
-    step_ms_median: float
-    step_ms_p90: float
-    step_ms_p99: float
-    spread: float | None = None
-    timed_steps: int
-    admission_ms: float
-    fill_ms: float | None = None
-    prefilled_tokens: int
-    preemptions: int
-    fidelity: str | None = None
-    requested_context: int | None = None
-    tpot_ms_median: float | None = None
-    tpot_ms_mean: float | None = None
-    tpot_ms_low: float | None = None
-    tpot_ms_high: float | None = None
-    repeat_tpot_ms: list[float] = []
-    noisy: bool | None = None
-    device_step_ms: float | None = None
-    acceptance_length: float | None = None
-    accepted_tokens: int | None = None
-    drafted_tokens: int | None = None
-    tokens_per_s_per_device: float | None = None
-    cache_usage: float | None = None
-    mix: str | None = None
-    percentile_ms: float | None = None
-    percentile_ms_low: float | None = None
-    percentile_ms_high: float | None = None
-    repeat_tpot_ms_mean: list[float] = []
-    repeat_percentile_ms: list[float] = []
-    engine_step_ms: float | None = None
-    cuda_graph: bool | None = None
-    power_w: float | None = None
-    clock_mhz: float | None = None
-    explanation: Explanation | None = None
+    def __str__(self) -> str:
+        at = f" at p{self.percentile:g}" if self.percentile else ""
+        return f"{self.ms:g} ms a token{at}"
 
 
 class Skipped(Model):
@@ -137,40 +97,6 @@ class Skipped(Model):
     reason: str
     largest_batch: int | None = None  # A CSV of format 1 lacks it.
     mix: str | None = None
-
-
-class MaxBatch(Model):
-    """The largest batch that was measured under the target at one context."""
-
-    context: int
-    batch: int
-    tpot_ms: float | None = None
-    limited_by: str
-    mix: str | None = None
-    # The range of batches that noise leaves open.
-    batch_low: int | None = None
-    batch_high: int | None = None
-
-
-class BenchProvenance(Provenance):
-    strategy: dict[str, Any]
-    strategy_reason: str | None = None  # where `auto` or `real` chose it
-    output_len: int
-    repeats: int
-    precision: float | None = None
-    max_tpot_ms: float | None = None
-    percentile: float | None = None
-    starts: int | None = None  # With several, each of a point's repeats is one start.
-
-
-class BenchResult(Result):
-    """A sweep. It is not `complete` if it was cut short."""
-
-    complete: bool | None = None
-    points: list[Point]
-    skipped: list[Skipped]
-    max_batch: list[MaxBatch]
-    provenance: BenchProvenance
 
 
 class Change(Model):
@@ -182,101 +108,11 @@ class Change(Model):
     measurable: bool
 
 
-class Outcome(Model):
-    """One strategy, or the real prefill, over all rounds of a comparison."""
-
-    ttft_ms: float
-    tpot_ms: float
-    step_ms: float
-    tpot_change: Change | None
-    step_change: Change | None
-    token_agreement: float
-    accepted_tokens: int | None
-    drafted_tokens: int | None
-    distinct_experts: float | None
-    non_finite_logits: int | None
-    prefilled_tokens: int
-    preemptions: int
-    fidelity: str | None
-    within_tolerance: bool | None = None
-    tpot_ms_median: float | None = None
-    tpot_ms_mean: float | None = None
-    repeat_tpot_ms: list[float] = []
-    device_step_ms: float | None = None
-    acceptance_length: float | None = None
-    agrees_with_prefill: bool | None = None
-    hottest_expert_load: float | None = None
-    own_prompts: bool | None = None
-    verdict: Verdict | None = None
-    findings: list[str] = []
+# These differ between two runs of one configuration, or repeat its flags.
+INCIDENTAL = {"date", "strategy_reason", "serve_args", "serve_note"}
 
 
-class CompareProvenance(Provenance):
-    strategies: list[dict[str, Any]]
-    prompts: str
-    prompt_tokens: list[int]
-    output_len: int
-    repeats: int
-
-
-class CompareResult(Result):
-    """A comparison. The first of `runs` is the real prefill."""
-
-    complete: bool | None = None
-    runs: dict[str, Outcome]
-    recommended: str | None
-    tolerance: float
-    provenance: CompareProvenance
-
-
-class RecordResult(Result):
-    """How many prompts were recorded, and how many the folder now holds."""
-
-    recorded: int
-    total: int
-    agrees_with_prefill: bool | None = None
-
-
-class PointChange(Model):
-    """One point that both sweeps have."""
-
-    context: int
-    mix: str | None
-    batch: int
-    before_ms: float
-    after_ms: float
-    change: Change | None  # None where a side has only one repeat
-    mean_change: Change | None = None
-    percentile_change: Change | None = None  # where both were given the same percentile
-    over_limit: bool
-
-
-class BatchChange(Model):
-    """The largest batch at a context that both sweeps searched under the same target."""
-
-    context: int
-    mix: str | None
-    before: int
-    after: int
-    measurable: bool
-    over_limit: bool
-
-
-class SizeChange(Model):
-    """Two sizings' answers, each before and after."""
-
-    replicas: tuple[int | None, int | None]
-    devices: tuple[int | None, int | None]
-    requests_per_s_per_replica: tuple[float | None, float | None]
-    cost_per_million_tokens: tuple[float | None, float | None]
-    over_limit: bool
-
-
-class DiffResult(Qualified):
-    points: list[PointChange]
-    max_batch: list[BatchChange] = []
-    sizing: SizeChange | None = None  # for results of `size`, which have no points
-    lost: list[Skipped] = []  # what A ran and B could not
-    provenance: dict[str, list[Any]]  # each field that differs, before and after
-    fail_over: float | None
-    failed: bool
+def differing(provenances: Sequence[Provenance]) -> dict[str, list[Any]]:
+    fields = [each.model_dump(exclude=INCIDENTAL) for each in provenances]
+    columns = {name: [each[name] for each in fields] for name in fields[0]}
+    return {name: row for name, row in columns.items() if row.count(row[0]) < len(row)}

@@ -1,22 +1,16 @@
 """Keeps the result files up to date, so that however a measurement ends, nothing is lost."""
 
-import gc
 import json
 import os
-import secrets
-import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from kvfill.errors import KVFillError
-from kvfill.measure.config import BenchConfig, SavedConfig
-from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.results.models import BenchResult, Result
-from kvfill.measure.sizing.result import Measured
-from kvfill.measure.sweep.csv import to_csv
+from kvfill.files import replace_file
+from kvfill.measure.results.models import Measured, Result
 
-Render = Callable[[Measured], str]
+Render = Callable[[Any], str]  # of a result
 
 
 class Output(NamedTuple):
@@ -26,12 +20,7 @@ class Output(NamedTuple):
 
 
 class ResultFiles:
-    def __init__(self, config: SavedConfig) -> None:
-        wanted: list[tuple[str | Path | None, Render]] = [
-            (config.json_path, to_json),
-            (config.csv_path if isinstance(config, BenchConfig) else None, _to_csv),
-            (config.html_path, _to_html),
-        ]
+    def __init__(self, wanted: Iterable[tuple[str | Path | None, Render]]) -> None:
         paths = [(writable(path), render) for path, render in wanted if path is not None]
         self._outputs = [Output(path, render, _is_replaceable(path)) for path, render in paths]
         files = [output.path.resolve() for output in self._outputs if output.replaceable]
@@ -46,16 +35,9 @@ class ResultFiles:
     def __exit__(self, *exception: object) -> None:
         self._write(self._stale)
 
-    def saving(self, on_progress: OnProgress) -> OnProgress:
-        """A callback that saves each result before it passes the progress on."""
-
-        def save_and_pass_on(progress: Progress) -> None:
-            if progress.result is not None:
-                self.result, self._stale = progress.result, list(self._outputs)
-                self._write([output for output in self._outputs if output.replaceable])
-            on_progress(progress)
-
-        return save_and_pass_on
+    def save(self, result: Measured) -> None:
+        self.result, self._stale = result, list(self._outputs)
+        self._write([output for output in self._outputs if output.replaceable])
 
     def _write(self, outputs: list[Output]) -> None:
         """A file that fails does not keep the others from being written."""
@@ -84,7 +66,11 @@ def write_text(path: Path, text: str) -> None:
 
 
 def require_no_input(output: Path | None, inputs: Iterable[Path]) -> None:
-    if output and output.is_file() and any(output.samefile(each.expanduser()) for each in inputs):
+    if (
+        output
+        and output.is_file()
+        and output.resolve() in [each.expanduser().resolve() for each in inputs]
+    ):
         raise KVFillError(f"{output} is one of the results to read, so it cannot be written")
 
 
@@ -102,21 +88,6 @@ def writable(given: str | Path) -> Path:
     return path
 
 
-def replace_file(path: Path, data: bytes) -> None:
-    """A reader finds the old content or the new, whenever this process or the disk gives out."""
-    draft = path.with_name(f".kvfill-{secrets.token_hex(4)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def _is_descriptor(path: Path) -> bool:
     names = Path("/dev/stdout"), Path("/dev/stderr")
     return path in names or path.parent.resolve() == Path("/dev/fd").resolve()
@@ -129,16 +100,3 @@ def _is_replaceable(path: Path) -> bool:
 
 def to_json(result: Result) -> str:
     return json.dumps(result.model_dump(), indent=2, allow_nan=False) + "\n"
-
-
-def _to_csv(result: Measured) -> str:
-    assert isinstance(result, BenchResult)
-    return to_csv(result)
-
-
-def _to_html(result: Measured) -> str:
-    from kvfill.measure.results.page import to_html  # matplotlib is slow to import.
-
-    page = to_html(result)
-    gc.collect()  # The plots' garbage, which would otherwise be collected inside a timed step.
-    return page

@@ -1,27 +1,34 @@
-"""The `vllm serve` command that runs what a result measured, without the connector."""
+"""A command line as a result keeps it, with no secret in it, and as a shell takes it."""
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 
-from kvfill.measure.results.models import BenchProvenance, BenchResult, Provenance
-from kvfill.measure.sizing.result import SizeResult
-
-
-def serve_line(provenance: Provenance) -> str:
-    """It spells out the defaults in which a measurement differs from a server."""
-    flags = provenance.engine_flags
-    words = ["vllm serve", shlex.quote(provenance.model), flags]
-    if not re.search(r"--max[-_]model[-_]len", flags):
-        words.append("--max-model-len auto")
-    if isinstance(provenance, BenchProvenance) and not re.search(r"prefix[-_]caching", flags):
-        words.append("--no-enable-prefix-caching")
-    return " ".join(filter(None, words))
+SECRET = re.compile(r"<secret:([A-Z_][A-Z0-9_]*)>")
 
 
-def serve_lines(
-    winners: Iterable[str], results: Mapping[str, BenchResult | SizeResult]
-) -> dict[str, str]:
-    """By name. A server that was measured through its URL does not tell its flags."""
-    provenances = {name: results[name].provenance for name in winners}
-    return {name: serve_line(each) for name, each in provenances.items() if not each.url}
+def secret(name: str) -> str:
+    """What stands in a result for the value of this environment variable."""
+    return f"<secret:{re.sub('[^A-Z0-9]', '_', name.upper()).lstrip('0123456789')}>"
+
+
+def serve_line(words: Sequence[str]) -> str:
+    return " ".join(["vllm serve", *map(_shell_word, words)])
+
+
+def _shell_word(word: str) -> str:
+    # With `:?` the shell stops if the variable is not set. An empty key would admit everyone.
+    parts = [
+        f'"${{{part}:?}}"' if index % 2 else _quoted(part)
+        for index, part in enumerate(SECRET.split(word))
+        if part
+    ]
+    return "".join(parts) or "''"
+
+
+def _quoted(text: str) -> str:
+    if text.isprintable():
+        return shlex.quote(text)
+    data = text.encode(errors="backslashreplace")
+    spelled = (chr(b) if 32 <= b < 127 and chr(b) not in "\\'" else f"\\x{b:02x}" for b in data)
+    return f"$'{''.join(spelled)}'"

@@ -21,7 +21,7 @@ WARM_UP_STEPS = 4
 BUNCHED = 0.1
 
 
-class Window(NamedTuple):
+class Gaps(NamedTuple):
     """A stretch of time, and an entry for each gap between a request's tokens within it."""
 
     start: float
@@ -90,7 +90,7 @@ class Timing:
         return np.repeat(values, self.weights // np.gcd.reduce(self.weights))
 
 
-def steady_window(timeline: Timeline, batch: int) -> Window | None:
+def steady_window(timeline: Timeline, batch: int) -> Gaps | None:
     """From a few steps after the last request began, until just before the first one ends."""
     counts = np.bincount(timeline.request, minlength=batch)
     if not counts.all():
@@ -111,7 +111,7 @@ def steady_window(timeline: Timeline, batch: int) -> Window | None:
     return None
 
 
-def gaps_between(timeline: Timeline, start: float, end: float) -> Window:
+def gaps_between(timeline: Timeline, start: float, end: float) -> Gaps:
     """Every gap that ends in this stretch, whichever requests were decoding."""
     order = np.argsort(timeline.request, kind="stable")
     request, time = timeline.request[order], timeline.time[order]
@@ -121,10 +121,10 @@ def gaps_between(timeline: Timeline, start: float, end: float) -> Window:
 
 def _window(
     timeline: Timeline, order: NDArray[np.intp], ends: NDArray[np.intp], start: float, end: float
-) -> Window:
+) -> Gaps:
     """`order` sorts the timeline by request, and `ends` are the places in it where gaps end."""
     rows = order[ends]
-    return Window(
+    return Gaps(
         start=start,
         end=end,
         request=timeline.request[rows],

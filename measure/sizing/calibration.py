@@ -3,16 +3,19 @@
 import numpy as np
 
 from kvfill.errors import KVFillError
-from kvfill.measure.backend import Backend, BatchRefused, NeverTogether
-from kvfill.measure.config import SEARCHED_BATCH
-from kvfill.measure.inputs.lengths import Mix, OneLength, decode_steps
-from kvfill.measure.inputs.lengths import Traffic as TrafficMix
+from kvfill.measure.backend import (
+    SEARCHED_BATCH,
+    Backend,
+    BatchRefused,
+    NeverTogether,
+    largest_passing,
+)
+from kvfill.measure.inputs.lengths import Mix, OneLength, TrafficMix, decode_steps
 from kvfill.measure.inputs.workload import Workload, longest_context
 from kvfill.measure.results.timer import first_token_ms, time_run
 from kvfill.measure.sizing.load import STEP_TOKENS
-from kvfill.measure.sizing.pace import Replica, Sample
+from kvfill.measure.sizing.pace import PaceSample, Replica
 from kvfill.measure.sizing.traffic import Traffic
-from kvfill.measure.sweep.search import largest_passing
 
 OUTPUT_LEN = 24
 GROWTH = 4
@@ -63,7 +66,7 @@ def calibrate(backend: Backend, workload: Workload, traffic: Traffic) -> Replica
 
 def _run(
     backend: Backend, workload: Workload, mix: Mix, batch: int, replica: Replica
-) -> Sample | None:
+) -> PaceSample | None:
     """It also notes what the batch shows of the replica's cache, and of its admission."""
     try:
         run = backend.run(workload.prompts(mix, batch, 0), workload.output_len)
@@ -77,4 +80,4 @@ def _run(
     admission_ms = max(0.0, float(np.max(first_token_ms(run.timeline))) - timing.step_ms_median)
     replica.admission = admission_ms / 1000 / (tokens + batch * STEP_TOKENS)
     grown = tokens + run.timeline.num_tokens.sum() / 2
-    return Sample(batch, grown, timing.tpot_ms(backend.info.num_speculative_tokens > 0) / 1000)
+    return PaceSample(batch, grown, timing.tpot_ms(backend.info.num_speculative_tokens > 0) / 1000)

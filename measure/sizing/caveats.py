@@ -51,4 +51,3 @@ class SizeKind(Kind):
     SHORT_WINDOW = (
         "only {steps} steps were timed, and p{percentile:g} needs {needed}: raise --window"
     )
-    OTHER_TRAFFIC = "A and B were sized for different traffic or targets, so they do not compare."

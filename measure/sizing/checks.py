@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from kvfill.measure.caveats import Caveat
-from kvfill.measure.engines.http.caveats import ServerKind
-from kvfill.measure.fills.caveats import FillKind
-from kvfill.measure.results.provenance import forcing_caveats
+from kvfill.measure.caveats import Caveat, of_places
+from kvfill.measure.engines.checks import Decoded, of_decoding
+from kvfill.measure.results.intervals import steps_for
+from kvfill.measure.results.models import Target
 from kvfill.measure.sizing.caveats import SizeKind
 from kvfill.measure.sizing.result import SizeResult, Trial
-from kvfill.measure.sweep.caveats import TimingKind
-from kvfill.measure.sweep.checks import LAG, ON_PASSAGES, steps_for
-from kvfill.measure.sweep.target import Target
 from kvfill.text import counted
 
 # The client is behind its schedule when 1% of the requests go out later than this and two tokens.
@@ -42,38 +39,22 @@ def of_trial(
 def of_result(result: SizeResult, of_trials: Sequence[Sequence[Caveat]]) -> Iterator[Caveat]:
     numbered = [(n, trial) for n, trial in enumerate(result.trials, 1) if not trial.void]
     found = [(n, caveat) for n, _ in numbered for caveat in of_trials[n - 1]]
-    for kind in dict.fromkeys(caveat.kind for _, caveat in found):
-        (first, caveat), *others = [each for each in found if each[1].kind == kind]
-        also = f" Likewise in {_named([n for n, _ in others])}." if others else ""
-        yield Caveat(kind=kind, message=f"In trial {first}, {caveat.message}.{also}")
-    for number, trial in numbered:
-        if trial.prefilled_tokens:
-            yield FillKind.PREFILLED(name=f"Trial {number}", tokens=trial.prefilled_tokens)
-    yield from _of_front_end(numbered)
+    yield from of_places(found, _named, "In")
     if result.replicas:
         yield from _of_the_margin(result)
-    if not result.provenance.forced_acceptance_length:
-        drafted = [(n, trial) for n, trial in numbered if trial.acceptance_length]
-        if any(trial.fidelity in ON_PASSAGES for _, trial in drafted):
-            yield TimingKind.ACCEPTANCE_OF_PASSAGES()
-        elif drafted:
-            yield TimingKind.UNREAL_ACCEPTANCE(points=_named([n for n, _ in drafted]))
-    yield from forcing_caveats(result.provenance)
-
-
-def _of_front_end(numbered: Sequence[tuple[int, Trial]]) -> Iterator[Caveat]:
-    lagging = [
-        (number, trial, seen)
-        for number, trial in numbered
-        if trial.engine_step_ms and trial.tpot_ms_mean
-        if (seen := trial.tpot_ms_mean * (trial.acceptance_length or 1))
-        > LAG * trial.engine_step_ms
-    ]
-    if lagging:
-        where, (_, trial, seen) = _named([number for number, _, _ in lagging]), lagging[-1]
-        yield ServerKind.SLOW_FRONT_END(
-            points=where, batch=trial.peak_requests, seen=seen, engine=trial.engine_step_ms
+    decoded = [
+        Decoded(
+            number,
+            trial.peak_requests,
+            trial.tpot_ms_mean,
+            trial.engine_step_ms,
+            trial.acceptance_length,
+            trial.fidelity,
+            trial.prefilled_tokens,
         )
+        for number, trial in numbered
+    ]
+    yield from of_decoding(decoded, result.provenance, _named)
 
 
 def _of_the_margin(result: SizeResult) -> Iterator[Caveat]:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import cast
 
 from kvfill.errors import KVFillError
-from kvfill.measure.backend import TrafficBackend
-from kvfill.measure.config import SEARCHED_BATCH, SizeConfig
-from kvfill.measure.deployments.opened import Deployment
+from kvfill.measure.backend import SEARCHED_BATCH, TrafficBackend
+from kvfill.measure.deployments.choice import deployment_of
 from kvfill.measure.inputs.files import read_prompt_file
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.sizing.calibration import OUTPUT_LEN
+from kvfill.measure.sizing.config import SizeConfig
 from kvfill.measure.sizing.report import window_in_words
 from kvfill.measure.sizing.result import SizeProvenance, SizeResult
 from kvfill.measure.sizing.sizer import Sizer
@@ -32,10 +32,10 @@ def sizer_of(config: SizeConfig, on_progress: OnProgress) -> Iterator[Sizer]:
 
     file = read_prompt_file(Path(config.prompts), config, config.count)
     # A trace needs no tokenizer, so its faults show before vLLM is imported or a server is asked.
-    deployment = None if file.is_trace else _deployment_of(config, on_progress)
+    deployment = None if file.is_trace else deployment_of(config, on_progress, for_traffic=True)
     trace = read_requests_of(file, config, deployment.tokenize if deployment else None, say)
     traffic = Traffic(trace, config)
-    deployment = deployment or _deployment_of(config, on_progress)
+    deployment = deployment or deployment_of(config, on_progress, for_traffic=True)
     largest_batch = min(traffic.summary.peak_requests, SEARCHED_BATCH)
     with deployment.open(largest_batch) as (backend, fill, described):
         if config.price_per_gpu_hour and not described.devices:
@@ -53,14 +53,3 @@ def sizer_of(config: SizeConfig, on_progress: OnProgress) -> Iterator[Sizer]:
         )
         workload = fill.workload(backend.info, OUTPUT_LEN)
         yield Sizer(cast(TrafficBackend, backend), workload, traffic, provenance, on_progress)
-
-
-def _deployment_of(config: SizeConfig, on_progress: OnProgress) -> Deployment:
-    """Either is a server."""
-    if config.url is not None:
-        from kvfill.measure.deployments.running_server import RunningServer
-
-        return RunningServer(config, on_progress)
-    from kvfill.measure.deployments.own_engine import OwnEngine  # Only this needs torch.
-
-    return OwnEngine(config, on_progress, for_traffic=True)

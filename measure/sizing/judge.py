@@ -3,13 +3,13 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kvfill.measure.backend import Played
+from kvfill.measure.backend import Replay
 from kvfill.measure.inputs.trace_table import Floats
+from kvfill.measure.results.models import Target
 from kvfill.measure.results.timer import gaps_between
-from kvfill.measure.sizing.pace import Replica, Sample
+from kvfill.measure.sizing.pace import PaceSample, Replica
 from kvfill.measure.sizing.plan import Plan
 from kvfill.measure.sizing.result import Failure, Moment, Spread, Trial
-from kvfill.measure.sweep.target import Target
 
 MOMENTS = 60
 # The queue has grown once more than this share of the requests wait longer than admission takes.
@@ -20,20 +20,20 @@ WAIT_SECONDS, WAIT_SHARE, WAIT_TOKENS = 1.0, 0.05, 5
 SILENCE = 5
 
 
-class Judged:
-    def __init__(self, plan: Plan, played: Played, replica: Replica, target: Target) -> None:
-        self._plan, self._played, self._target = plan, played, target
-        self._stop, line, count = plan.lead + plan.seconds, played.timeline, len(plan.trace)
+class TrialFigures:
+    def __init__(self, plan: Plan, replay: Replay, replica: Replica, target: Target) -> None:
+        self._plan, self._replay, self._target = plan, replay, target
+        self._stop, line, count = plan.lead + plan.seconds, replay.timeline, len(plan.trace)
         self._firsts, self._lasts = np.full(count, np.inf), np.zeros(count)
         np.minimum.at(self._firsts, line.request, line.time)
         np.maximum.at(self._lasts, line.request, line.time)
-        self._ends = np.where(played.finished, self._lasts, np.inf)
+        self._ends = np.where(replay.finished, self._lasts, np.inf)
         self._gaps = gaps_between(line, plan.lead, self._stop)
 
         # A wait that began before the window, or had not ended with it, counts as far as it went.
-        self._is_within = (played.sent_at < self._stop) & (self._ends > plan.lead)
+        self._is_within = (replay.sent_at < self._stop) & (self._ends > plan.lead)
         self._has_waited = self._is_within & (self._firsts > plan.lead)
-        since = np.where(np.arange(count) < plan.num_warm, plan.lead, played.sent_at)
+        since = np.where(np.arange(count) < plan.num_warm, plan.lead, replay.sent_at)
         self._waits = np.minimum(self._firsts, self._stop) - since
         allowed = min(WAIT_SECONDS, WAIT_SHARE * plan.seconds)
         if len(self._gaps.ms):
@@ -50,11 +50,11 @@ class Judged:
         tokens = np.concatenate([plan.contexts, line.num_tokens, -totals])[order]
         self._requests, self._tokens = (np.append(0, np.cumsum(x)) for x in (requests, tokens))
         self.peak_requests = int(self._requests.max())
-        edges = np.linspace(plan.lead, min(self._stop, max(played.seconds, plan.lead)), MOMENTS + 1)
+        edges = np.linspace(plan.lead, min(self._stop, max(replay.seconds, plan.lead)), MOMENTS + 1)
         self._edges, self._moment = edges, np.searchsorted(edges[1:-1], self._gaps.time)
 
     def trial(self, replicas: int, multiple: float) -> Trial:
-        plan, played, gaps, count = self._plan, self._played, self._gaps, len(self._plan.trace)
+        plan, replay, gaps, count = self._plan, self._replay, self._gaps, len(self._plan.trace)
         mean_ms = held_ms = None
         if len(token_ms := self._token_ms()):
             mean_ms = float(gaps.ms.sum() / gaps.num_tokens.sum())
@@ -62,15 +62,15 @@ class Judged:
         failures: dict[Failure, bool] = {
             "target": held_ms is not None and held_ms > self._target.ms,
             "queue": self._is_queued.sum() > QUEUED_SHARE * self._has_waited.sum(),
-            "preemption": played.preemptions > 0,
+            "preemption": replay.preemptions > 0,
         }
         with np.errstate(invalid="ignore"):
             ms, tokens = (np.bincount(gaps.request, x, count) for x in (gaps.ms, gaps.num_tokens))
             tpots = ms / tokens
         waits = np.where(self._has_waited, self._waits * 1000, np.nan)
-        was_sent = played.sent_at < self._stop
-        lags = (played.sent_at[was_sent] - played.due_at[was_sent]) * 1000
-        readings = [each for each in played.readings if each.time >= plan.lead]
+        was_sent = replay.sent_at < self._stop
+        lags = (replay.sent_at[was_sent] - replay.due_at[was_sent]) * 1000
+        readings = [each for each in replay.readings if each.time >= plan.lead]
         usages = self._cache_usages()
         return Trial(
             replicas=replicas,
@@ -90,26 +90,26 @@ class Judged:
             request_tpot_ms=_spread(tpots),
             wait_ms=_spread(waits),
             send_lag_ms=_spread(lags),
-            engine_step_ms=played.engine_step_ms,
-            acceptance_length=self._acceptance_length() if played.speculates else None,
+            engine_step_ms=replay.engine_step_ms,
+            acceptance_length=self._acceptance_length() if replay.speculates else None,
             cache_usage_peak=max((each.fullest for each in readings), default=None),
             cache_usage_mean=None if usages is None else usages.mean(),
-            preemptions=played.preemptions,
-            prefilled_tokens=played.prefilled_tokens,
-            fidelity="+".join(sorted(played.fidelities)) or None,
-            fill_share=played.fill_share,
+            preemptions=replay.preemptions,
+            prefilled_tokens=replay.prefilled_tokens,
+            fidelity="+".join(sorted(replay.fidelities)) or None,
+            fill_share=replay.fill_share,
             each_tpot_ms=_listed(tpots[self._is_within]),
             each_wait_ms=_listed(waits[self._is_within]),
             moments=self._moments(usages),
         )
 
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[PaceSample]:
         """The pace at each moment, with the load that it was seen under."""
         gaps = self._gaps
         if not len(gaps.ms):
             return []
         step_ms = gaps.ms / gaps.num_steps
-        longest = SILENCE * np.median(step_ms) if self._played.preemptions else np.inf
+        longest = SILENCE * np.median(step_ms) if self._replay.preemptions else np.inf
         tokens = gaps.num_tokens * (step_ms < longest)
         # Within a step, since some requests end with it and others begin.
         rows = np.searchsorted(self._times, gaps.time - step_ms / 2000, "right") - 1
@@ -118,11 +118,13 @@ class Judged:
             np.bincount(self._moment, values * tokens)[weights > 0] / weights[weights > 0]
             for values in (self._requests[rows], self._tokens[rows], gaps.ms / gaps.num_tokens)
         ]
-        return [Sample(n, held, ms / 1000) for n, held, ms in zip(*means, strict=True) if ms > 0]
+        return [
+            PaceSample(n, held, ms / 1000) for n, held, ms in zip(*means, strict=True) if ms > 0
+        ]
 
     def cache_tokens(self) -> float | None:
         """How many tokens of such contexts would fill the cache, shared ones counted for each."""
-        fullest = max(self._played.readings, key=lambda each: each.fullest, default=None)
+        fullest = max(self._replay.readings, key=lambda each: each.fullest, default=None)
         if fullest is None or not fullest.fullest:
             return None
         tokens = self._tokens[np.searchsorted(self._times, fullest.time, "right") - 1]
@@ -135,7 +137,7 @@ class Judged:
         """Each step of each request, over the tokens that a step yields."""
         gaps = self._gaps
         step_ms = gaps.ms / gaps.num_steps
-        if (readings := self._played.readings) and len(step_ms):
+        if (readings := self._replay.readings) and len(step_ms):
             # A scrape holds up the front end, and a deployment does not get so many.
             took = np.median([each.seconds for each in readings])
             answered = np.array([*(each.time for each in readings), np.inf])
@@ -151,14 +153,14 @@ class Judged:
 
     def _cache_usages(self) -> Floats | None:
         """At each moment."""
-        if not (readings := self._played.readings):
+        if not (readings := self._replay.readings):
             return None
         times, usages = zip(*((each.time, each.usage) for each in readings), strict=True)
         return np.asarray(np.interp((self._edges[1:] + self._edges[:-1]) / 2, times, usages))
 
     def _moments(self, usages: Floats | None) -> list[Moment]:
         middles, gaps = (self._edges[1:] + self._edges[:-1]) / 2, self._gaps
-        sent, begun = (np.sort(each) for each in (self._played.sent_at, self._firsts))
+        sent, begun = (np.sort(each) for each in (self._replay.sent_at, self._firsts))
         waiting = np.searchsorted(sent, middles) - np.searchsorted(begun, middles)
         ms, tokens = (np.bincount(self._moment, x, MOMENTS) for x in (gaps.ms, gaps.num_tokens))
         return [

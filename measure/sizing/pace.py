@@ -17,7 +17,7 @@ RECENCY = 3.0
 TOKENS_AT_ONE_PACE = 64
 
 
-class Sample(NamedTuple):
+class PaceSample(NamedTuple):
     requests: float
     tokens: float  # of their contexts
     pace: float  # seconds for a token
@@ -31,7 +31,7 @@ class Replica:
     most_tokens: float = math.inf
     admission: float = 0.0  # seconds to take in a request, for each token of its load
     costs: tuple[float, ...] = (0.0, 0.0, 0.0)
-    _samples: list[Sample] = field(default_factory=list)
+    _samples: list[PaceSample] = field(default_factory=list)
     _weights: list[float] = field(default_factory=list)
 
     def pace(self, requests: Floats, tokens: Floats) -> Floats:
@@ -40,7 +40,7 @@ class Replica:
     def seconds_to_admit(self, contexts: Floats) -> Floats:
         return (contexts + STEP_TOKENS) * self.admission
 
-    def learn(self, samples: list[Sample]) -> None:
+    def learn(self, samples: list[PaceSample]) -> None:
         """Least squares on the relative error, with no cost below zero."""
         if not samples:
             return
@@ -58,7 +58,7 @@ class Replica:
         self.costs = tuple(min(fits)[1])
 
 
-class Course:
+class Simulation:
     """A share's requests, which all decode together and never wait, no slower than `slowest`."""
 
     def __init__(self, share: Trace, replica: Replica, slowest: float) -> None:

@@ -11,8 +11,8 @@ from kvfill.measure.inputs.sharing import NO_PARENT, SharedPrompts, Tokens, shar
 from kvfill.measure.inputs.trace_table import Floats, Ints, Trace
 from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.sizing.load import Load
-from kvfill.measure.sizing.pace import Course, Replica
-from kvfill.measure.sizing.shares import deal
+from kvfill.measure.sizing.pace import Replica, Simulation
+from kvfill.measure.sizing.shares import route
 from kvfill.measure.sizing.traffic import Window
 
 # At its own pace, a replica may be busiest earlier. The window moves for this much more load.
@@ -29,12 +29,12 @@ class Forecast:
 
     def __init__(self, share: Window, replica: Replica, slowest: float) -> None:
         self.share, self.slowest = share, slowest
-        self.course = Course(share.trace, replica, slowest)
-        load, seconds = Load(share.trace, self.course.ends), share.seconds
+        self.simulation = Simulation(share.trace, replica, slowest)
+        load, seconds = Load(share.trace, self.simulation.ends), share.seconds
         earlier = load.busiest(seconds, share.whole_from, share.start)
         is_busier = load.mean(earlier, seconds) > BUSIER * load.mean(share.start, seconds)
         self.start = earlier if is_busier else share.start
-        self.requests, self.tokens, self.seconds = self.course.within(
+        self.requests, self.tokens, self.seconds = self.simulation.within(
             self.start, self.start + seconds
         )
         self.paces = replica.pace(self.requests, self.tokens)
@@ -55,17 +55,17 @@ class Forecast:
 
     def distinct_share(self) -> float:
         """Of the tokens in flight when they are most, those that a prefix cache holds apart."""
-        course, stop = self.course, self.start + self.share.seconds
-        rows = np.flatnonzero((course.times[1:] > self.start) & (course.times[:-1] < stop))
-        if not (len(rows) and (tokens := course.tokens[rows].max())):
+        simulation, stop = self.simulation, self.start + self.share.seconds
+        rows = np.flatnonzero((simulation.times[1:] > self.start) & (simulation.times[:-1] < stop))
+        if not (len(rows) and (tokens := simulation.tokens[rows].max())):
             return 1.0
-        row = rows[course.tokens[rows].argmax()]
-        in_flight = self.in_flight_at(course.times[row : row + 2].mean())
+        row = rows[simulation.tokens[rows].argmax()]
+        in_flight = self.in_flight_at(simulation.times[row : row + 2].mean())
         return float(1 - sharing_of(self.share.trace.take(in_flight)).tokens.sum() / tokens)
 
     def in_flight_at(self, time: float) -> Ints:
         requests = self.share.trace.requests
-        return np.flatnonzero((requests["time"] < time) & (self.course.ends > time))
+        return np.flatnonzero((requests["time"] < time) & (self.simulation.ends > time))
 
 
 def _percentile(values: Floats, weights: Floats, percentile: float) -> float:
@@ -97,13 +97,13 @@ def plan_of(forecast: Forecast, replica: Replica, from_the_beginning: bool = Fal
     share, start = forecast.share, forecast.start
     requests, lead = share.trace.requests, 0.0
     if len(warm := forecast.in_flight_at(start)):
-        contexts = requests["prompt_len"][warm] + forecast.course.generated_by(start)[warm]
+        contexts = requests["prompt_len"][warm] + forecast.simulation.generated_by(start)[warm]
         lead = 2 * replica.seconds_to_admit(contexts).sum()
         lead += LEAD_SECONDS + LEAD_STEPS * forecast.slowest
     lead = max(0.0, min(math.inf if from_the_beginning else lead, start - requests["time"][0]))
     opens = start - lead
     warm, generated = forecast.in_flight_at(opens), np.zeros(len(requests), np.int64)
-    generated[warm] = forecast.course.generated_by(opens)[warm]
+    generated[warm] = forecast.simulation.generated_by(opens)[warm]
     generated = np.minimum(generated, requests["output_len"] - 1)
     at, follows = (requests["time"] - opens).clip(0), np.full(len(requests), NO_PARENT)
     earliest = np.where(requests["time"] < opens, np.inf, at)
@@ -146,8 +146,8 @@ def schedule_of(
 
     prompts = SharedPrompts(plan.contexts.tolist(), sharing_of(plan.trace), own_tokens)
     outputs = plan.trace.requests["output_len"] - plan.generated
-    routes = deal(plan.trace, front_ends, forecast.slowest)
+    routes = route(plan.trace, front_ends, forecast.slowest)
     columns = (each.tolist() for each in (outputs, plan.at, plan.follows, routes))
-    for index, (output_len, at, follows, route) in enumerate(zip(*columns, strict=True)):
+    for index, (output_len, at, follows, front_end) in enumerate(zip(*columns, strict=True)):
         after = None if follows == NO_PARENT else follows
-        yield Scheduled(prompts[index].tolist(), output_len, at, after, route)
+        yield Scheduled(prompts[index].tolist(), output_len, at, after, front_end)

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from kvfill.errors import KVFillError
+from kvfill.measure.results.intervals import start_reach
 from kvfill.measure.results.layout import Column, listed, table_of
-from kvfill.measure.results.serve_line import serve_lines
-from kvfill.measure.sizing.report import money, target_of
+from kvfill.measure.results.ranking import Candidate, Ranking, placed, tied_for_first
+from kvfill.measure.sizing.report import money
 from kvfill.measure.sizing.result import SizeResult
-from kvfill.measure.sweep.ranking import TIE, Ranking
 from kvfill.text import counted
 
 Sizings: TypeAlias = Mapping[str, SizeResult]
@@ -17,18 +17,32 @@ Sizings: TypeAlias = Mapping[str, SizeResult]
 SAME = 0.01
 
 
-class Row(NamedTuple):
-    place: str
-    name: str
-    result: SizeResult
-
-
 def same_question(one: SizeResult, other: SizeResult) -> bool:
     """Whether they were sized for the same traffic under the same target."""
-    return target_of(one) == target_of(other) and all(
-        math.isclose(getattr(one.traffic, name), getattr(other.traffic, name), rel_tol=SAME)
-        for name in ("tokens_per_s", "window_tokens_per_s", "window_s")
+    ours, theirs = one.provenance, other.provenance
+    # Another model's tokenizer gives the same texts other lengths.
+    is_retokenized = ours.model != theirs.model and ours.prompts == theirs.prompts
+    *rates, load = (
+        math.isclose(*pair, rel_tol=SAME)
+        for pair in zip(_traffic(one), _traffic(other), strict=True)
     )
+    return ours.target == theirs.target and all(rates) and (load or is_retokenized)
+
+
+def _traffic(result: SizeResult) -> list[float]:
+    """The last figure goes with the prompts' lengths."""
+    each = result.traffic
+    return [each.requests_per_s, each.tokens_per_s, each.window_s, sum(each.mean_loads)]
+
+
+def require_alike(sizings: Sizings) -> None:
+    (first, one), *others = sizings.items()
+    for name, other in others:
+        if not same_question(one, other):
+            raise KVFillError(
+                f"{first} and {name} were sized for different traffic or targets, so they do not "
+                "compare"
+            )
 
 
 def rank_sizings(sizings: Sizings, max_tpot_ms: float | None = None) -> Ranking:
@@ -40,35 +54,32 @@ def rank_sizings(sizings: Sizings, max_tpot_ms: float | None = None) -> Ranking:
     ranked, notes = _comparable(sizings)
     is_priced = all(each.cost_per_million_tokens for each in ranked.values())
 
-    def price(name: str) -> float:
-        result = ranked[name]
+    def price(result: SizeResult) -> float:
         cost = result.cost_per_million_tokens if is_priced else None
         return cost or result.devices or result.replicas or 0
 
-    tiers: list[list[str]] = []
-    for name in sorted(ranked, key=price):
-        if not tiers or price(name) > price(tiers[-1][0]) * (1 + TIE):
-            tiers.append([])
-        tiers[-1].append(name)
-    rows: list[Row] = []
-    for tier in tiers:
-        tier.sort(key=lambda name: -(ranked[name].headroom or 1))
-        place = f"{len(rows) + 1}{' (tie)' if len(tier) > 1 else ''}"
-        rows += [Row(place, name, ranked[name]) for name in tier]
-    table = table_of(COLUMNS, rows, text_columns=2)
+    rows = placed(
+        Candidate(name, 1 / price(result), reach, reach, result)
+        for name, result in sorted(ranked.items(), key=lambda each: -(each[1].headroom or 1))
+        for reach in [start_reach(result.provenance.starts)]
+    )
     if not rows:
-        return Ranking(None, table, ["No configuration was sized."], notes, [], {})
-    best, target = rows[0], target_of(rows[0].result)
-    needs = f"{best.name} needs {counted(best.result.replicas or 0, 'replica')}"
-    needs += f" ({counted(best.result.devices, 'device')})" if best.result.devices else ""
+        return Ranking(sizings, headlines=["No configuration was sized."], notes=notes)
+    name, best, tied = rows[0].name, rows[0].item, tied_for_first(rows)
+    needs = f"{name} needs {counted(best.replicas or 0, 'replica')}"
+    needs += f" ({counted(best.devices, 'device')})" if best.devices else ""
     if is_priced:
-        needs += f", at {money(price(best.name))} for a million output tokens"
-    if len(tiers[0]) > 1:
-        verdict = f"{listed(tiers[0])} tie"
-    else:
-        verdict = f"{best.name} {'is the cheapest' if is_priced else 'needs the fewest devices'}"
-    headlines, winners = [f"Under {target}, {verdict}. {needs}."], [best.name]
-    return Ranking(target, table, headlines, notes, winners, serve_lines(winners, sizings))
+        needs += f", at {money(price(best))} for a million output tokens"
+    verdict = f"{name} {'is the cheapest' if is_priced else 'needs the fewest devices'}"
+    verdict = f"{listed(tied)} tie" if tied else verdict
+    return Ranking(
+        sizings,
+        [name],
+        table=table_of(COLUMNS, rows, text_columns=2),
+        headlines=[f"Under {best.provenance.target}, {verdict}. {needs}."],
+        notes=notes,
+        target=best.provenance.target,
+    )
 
 
 def _comparable(sizings: Sizings) -> tuple[dict[str, SizeResult], list[str]]:
@@ -100,13 +111,13 @@ def _money(amount: float | None) -> str | None:
     return money(amount) if amount else None
 
 
-COLUMNS: list[Column[Row]] = [
-    Column("place", "Those that cost the same share a place.", lambda row: row.place),
+COLUMNS: list[Column[Candidate[SizeResult]]] = [
+    Column("place", "Those that noise could swap share a place.", lambda row: row.place),
     Column("configuration", "", lambda row: row.name),
-    Column("replicas", "", lambda row: row.result.replicas),
-    Column("devices", "", lambda row: row.result.devices),
-    Column("requests/s a replica", "", lambda row: row.result.requests_per_s_per_replica),
-    Column("holds", "", lambda row: f"x{row.result.headroom or 1:.3g}"),
-    Column("cost a million", "", lambda row: _money(row.result.cost_per_million_tokens)),
-    Column("at full load", "", lambda r: _money(r.result.cost_per_million_tokens_at_full_load)),
+    Column("replicas", "", lambda row: row.item.replicas),
+    Column("devices", "", lambda row: row.item.devices),
+    Column("requests/s a replica", "", lambda row: row.item.requests_per_s_per_replica),
+    Column("holds", "", lambda row: f"x{row.item.headroom or 1:.3g}"),
+    Column("cost a million", "", lambda row: _money(row.item.cost_per_million_tokens)),
+    Column("at full load", "", lambda r: _money(r.item.cost_per_million_tokens_at_full_load)),
 ]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from kvfill.measure.results.layout import Column, Report, Table, figure, listed, share, table_of
 from kvfill.measure.sizing.result import SizeResult, Spread, TrafficSummary, Trial
-from kvfill.measure.sweep.target import Target
 from kvfill.text import counted
 
 SCOPE = "This sizes the decode pool alone: it leaves out prefill, and the transfer of KV."
@@ -73,10 +72,6 @@ def answers(result: SizeResult) -> list[str]:
 
 def money(amount: float) -> str:
     return f"{amount:,.2f}" if amount >= 1 else f"{amount:.3g}"
-
-
-def target_of(result: SizeResult) -> Target:
-    return Target(result.provenance.max_tpot_ms, result.provenance.percentile)
 
 
 def _capacity(result: SizeResult) -> Iterator[str]:

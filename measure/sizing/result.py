@@ -1,14 +1,11 @@
 """What `size` returns, and what its JSON holds. Fields are never removed or renamed."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from pydantic import Field
-
-from kvfill.measure.results.models import BenchResult, CompareResult, Model, Provenance, Result
+from kvfill.measure.config_types import Count, Positive
+from kvfill.measure.results.models import Measured, Model, Provenance, Target
 
 Failure: TypeAlias = Literal["target", "queue", "preemption"]
-Count: TypeAlias = Annotated[int, Field(ge=1)]
-Positive: TypeAlias = Annotated[float, Field(gt=0)]
 
 
 class Spread(Model):
@@ -92,8 +89,12 @@ class SizeProvenance(Provenance):
     price_per_gpu_hour: Positive | None = None
     starts: int | None = None
 
+    @property
+    def target(self) -> Target:
+        return Target(self.max_tpot_ms, self.percentile)
 
-class SizeResult(Result):
+
+class SizeResult(Measured):
     """It has `replicas` once they are confirmed. A complete one lacks them if no number will do."""
 
     complete: bool
@@ -126,7 +127,3 @@ class SizeResult(Result):
         """The one with the most replicas that failed."""
         trials = [trial for trial in self.plain_trials if not trial.passed]
         return max(trials, key=lambda trial: trial.replicas, default=None)
-
-
-# What is saved, shown and loaded.
-Measured: TypeAlias = BenchResult | CompareResult | SizeResult

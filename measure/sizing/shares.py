@@ -9,7 +9,7 @@ from kvfill.measure.sizing.load import STEP_TOKENS, Load
 from kvfill.measure.sizing.traffic import Window
 
 
-def deal(trace: Trace, replicas: int, pace: float) -> Ints:
+def route(trace: Trace, replicas: int, pace: float) -> Ints:
     """Each request's replica. A new session goes to the least loaded one, and stays there."""
     requests = trace.requests
     if replicas == 1:
@@ -21,7 +21,7 @@ def deal(trace: Trace, replicas: int, pace: float) -> Ints:
     lightest = list(states)  # a heap, which also holds states that are out of date
     in_flight: list[tuple[float, int, int]] = []
     homes: dict[int, int] = {}
-    dealt = []
+    routed = []
     columns = (each.tolist() for each in (requests["time"], ends, weights, requests["session"]))
     for index, (time, end, weight, session) in enumerate(zip(*columns, strict=True)):
         while in_flight and in_flight[0][0] <= time:
@@ -34,8 +34,8 @@ def deal(trace: Trace, replicas: int, pace: float) -> Ints:
         states[replica] = states[replica][0] + weight, index, replica
         heapq.heappush(lightest, states[replica])
         heapq.heappush(in_flight, (end, replica, weight))
-        dealt.append(replica)
-    return np.array(dealt, np.int64)
+        routed.append(replica)
+    return np.array(routed, np.int64)
 
 
 def shares_of(window: Window, replicas: int, pace: float) -> list[Window]:
@@ -45,8 +45,8 @@ def shares_of(window: Window, replicas: int, pace: float) -> list[Window]:
         load, start, seconds = Load.at_pace(share, pace), window.start, window.seconds
         return float(load.mean(start, seconds)) + load.peak(start, start + seconds)[0]
 
-    dealt = deal(window.trace, replicas, pace)
-    order = np.argsort(dealt, kind="stable")
-    shares = np.split(order, np.flatnonzero(np.diff(dealt[order])) + 1)
+    routed = route(window.trace, replicas, pace)
+    order = np.argsort(routed, kind="stable")
+    shares = np.split(order, np.flatnonzero(np.diff(routed[order])) + 1)
     traces = sorted(map(window.trace.take, shares), key=weight, reverse=True)
     return [window._replace(trace=trace) for trace in traces]

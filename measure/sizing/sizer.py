@@ -5,22 +5,21 @@ import functools
 import numpy as np
 
 from kvfill.errors import KVFillError
-from kvfill.measure.backend import Played, TrafficBackend
+from kvfill.measure.backend import MAX_PROMPT_TOKENS, SEARCHED_BATCH, Replay, TrafficBackend
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.config import MAX_PROMPT_TOKENS, SEARCHED_BATCH
 from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import OnProgress, Progress
+from kvfill.measure.results.models import Target
 from kvfill.measure.sizing import checks, search
 from kvfill.measure.sizing.answer import outcomes_of, result_of
 from kvfill.measure.sizing.calibration import calibrate
-from kvfill.measure.sizing.judge import Judged
-from kvfill.measure.sizing.pace import Course
+from kvfill.measure.sizing.judge import TrialFigures
+from kvfill.measure.sizing.pace import Simulation
 from kvfill.measure.sizing.plan import Forecast, Plan, plan_of, schedule_of
 from kvfill.measure.sizing.result import SizeProvenance, SizeResult, Trial
 from kvfill.measure.sizing.search import Setting
 from kvfill.measure.sizing.shares import shares_of
 from kvfill.measure.sizing.traffic import Traffic, Window
-from kvfill.measure.sweep.target import Target
 from kvfill.text import counted
 
 # A warm start that was off by this share of the trial's peak could have decided its outcome.
@@ -67,17 +66,17 @@ class Sizer:
     def try_out(self, setting: Setting, from_the_beginning: bool = False) -> Trial:
         forecast = self._forecast(setting)
         plan = plan_of(forecast, self._replica, from_the_beginning)
-        played = self._play(plan, forecast)
-        judged = Judged(plan, played, self._replica, self._target)
-        trial = judged.trial(*setting)
-        self._learn(judged, trial, forecast.share)
+        replay = self._play(plan, forecast)
+        figures = TrialFigures(plan, replay, self._replica, self._target)
+        trial = figures.trial(*setting)
+        self._learn(figures, trial, forecast.share)
         drift = self._drift(forecast, plan)
         # Too few requests at the start could make it pass, and too many could make it fail.
         is_doubtful = drift > MISJUDGED if trial.passed else drift < -MISJUDGED
         if is_doubtful and sum(each.void for each in self._trials) < MAX_VOID_TRIALS:
             trial, is_doubtful = trial.model_copy(update={"void": True}), False
         self._trials.append(trial)
-        found = checks.of_trial(trial, self._target, drift if is_doubtful else None, played.caveats)
+        found = checks.of_trial(trial, self._target, drift if is_doubtful else None, replay.caveats)
         self._caveats.append(list(found))
         return trial
 
@@ -119,7 +118,7 @@ class Sizer:
     def _cached_share(self, forecast: Forecast) -> float:
         return forecast.distinct_share() if self._backend.caches_prefixes else 1.0
 
-    def _play(self, plan: Plan, forecast: Forecast) -> Played:
+    def _play(self, plan: Plan, forecast: Forecast) -> Replay:
         if (tokens := plan.contexts.sum()) > MAX_PROMPT_TOKENS:
             raise KVFillError(
                 f"one replica's share has {tokens:,} prompt tokens, and this client holds "
@@ -129,20 +128,20 @@ class Sizer:
         schedule = schedule_of(plan, forecast, self._workload, front_ends, seed)
         return self._backend.play(schedule, plan.lead, plan.lead + plan.seconds)
 
-    def _learn(self, judged: Judged, trial: Trial, share: Window) -> None:
+    def _learn(self, figures: TrialFigures, trial: Trial, share: Window) -> None:
         """So that the next forecast of this very trial would have its outcome."""
         replica = self._replica
-        replica.learn(judged.samples())
+        replica.learn(figures.samples())
         forecast = Forecast(share, replica, self._traffic.pace)
         cached, slots = self._cached_share(forecast), forecast.needed_slots()
         tokens = forecast.tokens.max(initial=0) * cached
-        replica.most_tokens = (judged.cache_tokens() or 0) * cached or replica.most_tokens
+        replica.most_tokens = (figures.cache_tokens() or 0) * cached or replica.most_tokens
         if trial.preemptions or ("queue" in trial.failures and _is_full(trial)):
             replica.most_tokens = max(1, min(replica.most_tokens, tokens * JUST_UNDER))
         elif "queue" in trial.failures:
-            replica.most_requests = max(JUST_UNDER, min(judged.peak_requests, slots * JUST_UNDER))
+            replica.most_requests = max(JUST_UNDER, min(figures.peak_requests, slots * JUST_UNDER))
         else:
-            replica.most_requests = max(replica.most_requests, judged.peak_requests, slots)
+            replica.most_requests = max(replica.most_requests, figures.peak_requests, slots)
             replica.most_tokens = max(replica.most_tokens, tokens)
             expected = forecast.held(self._target.percentile)
             # Beyond the target a forecast stops slowing down, so it says nothing of the tail.
@@ -152,11 +151,11 @@ class Sizer:
     def _drift(self, forecast: Forecast, plan: Plan) -> float:
         """How much more it should have begun with, by the pace that it showed."""
         opens, share = plan.start - plan.lead, forecast.share.trace
-        now = Course(share, self._replica, self._traffic.pace)
+        now = Simulation(share, self._replica, self._traffic.pace)
         in_flight = np.count_nonzero((share.requests["time"] < opens) & (now.ends > opens))
         if abs(in_flight - plan.num_warm) < 2:  # One more or less is chance.
             return 0.0
-        after, before = now.tokens_at(opens), forecast.course.tokens_at(opens)
+        after, before = now.tokens_at(opens), forecast.simulation.tokens_at(opens)
         return (after - before) / float(max(after, before, forecast.tokens.max(initial=1)))
 
     def _result(self, complete: bool) -> SizeResult:

@@ -10,7 +10,6 @@ import numpy as np
 
 from kvfill.errors import KVFillError
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.config import SizeConfig
 from kvfill.measure.inputs import arrivals
 from kvfill.measure.inputs.files import PromptFile
 from kvfill.measure.inputs.records import Blocks, Entry
@@ -23,6 +22,7 @@ from kvfill.measure.inputs.trace_table import (
     read_trace,
 )
 from kvfill.measure.sizing.caveats import SizeKind
+from kvfill.measure.sizing.config import SizeConfig
 from kvfill.measure.sizing.load import Load
 from kvfill.measure.sizing.result import TrafficSummary
 from kvfill.text import counted
@@ -163,11 +163,11 @@ class Traffic:
         history = ends[(ends > whole_from) & (ends <= start)]
         if len(history) > MAX_HISTORY:
             whole_from = np.partition(history, -MAX_HISTORY)[-MAX_HISTORY]
-        bears = (ends > whole_from) & (times < stop)
+        matters = (ends > whole_from) & (times < stop)
         may_follow = ~np.isnan(trace.requests["delay"]) & (times >= stop)
         may_follow &= times < start + MAX_SPEED_UP * seconds
-        bears[may_follow] = np.isin(sessions[may_follow], sessions[bears])
-        return Window(trace.take(bears), start, float(seconds), float(whole_from))
+        matters[may_follow] = np.isin(sessions[may_follow], sessions[matters])
+        return Window(trace.take(matters), start, float(seconds), float(whole_from))
 
     def _summary(self, trace: Trace, load: Load) -> TrafficSummary:
         times, lives = trace.requests["time"], trace.requests["output_len"] * self.pace

@@ -1,4 +1,4 @@
-"""Caveats about the times of a sweep or a comparison."""
+"""Caveats about the times of a sweep."""
 
 from kvfill.measure.caveats import Kind
 
@@ -8,14 +8,13 @@ class TimingKind(Kind):
         "Context {asked} was measured at {context}, the longest that leaves room for "
         "{output_len} tokens of output."
     )
-    PREEMPTED = "{name}: {preemptions} cut the timing short."
-    FEW_STEPS = "Under {least} steps a run were timed at {points}: raise --output-len."
-    FEW_STEPS_FOR_PERCENTILE = (
-        "p{percentile:g} needs {needed} timed steps, and {points} had fewer: raise --output-len."
+    FEW_STEPS = (
+        "Under {least} steps a run were timed at {points}, as the cache or --max-model-len leaves "
+        "no room for a longer output."
     )
-    RESTED_GPU = (
-        "the GPU rested between runs that were too short to bring it back to its power limit, so "
-        "its clock may be higher than under steady load: raise --output-len"
+    FEW_STEPS_FOR_PERCENTILE = (
+        "p{percentile:g} needs {needed} timed steps, which is more than kvfill adds runs for, and "
+        "{points} had fewer: raise --repeats."
     )
     NOISY = "Noisy at {points}: the 95% interval is not within {limit:g}%; {remedy}."
     UNEVEN_STEPS = (
@@ -33,17 +32,4 @@ class TimingKind(Kind):
     LIMIT_NOT_SHOWN = (
         "At context {context}, more than {batch} may fit: a larger batch could not be timed, "
         "because it never decoded together ({why})."
-    )
-    NOT_AS_FORCED = (
-        "The acceptance length is not the forced {length:.3g} at {points}: only steps that have "
-        "drafts are forced, and a short run is a small sample."
-    )
-    ACCEPTANCE_OF_PASSAGES = (
-        "Drafts were accepted as they are on the recorded passages. Your traffic's acceptance "
-        "can differ: record passages of it, or force it with synthetic_acceptance_length."
-    )
-    UNREAL_ACCEPTANCE = (
-        "TPOT and tokens/s are not those of real traffic at {points}: drafts were accepted or "
-        "rejected on a context that is not real text. Use --strategy real, or force your "
-        "traffic's acceptance length with vLLM's synthetic_acceptance_length."
     )

@@ -3,37 +3,23 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from kvfill.measure.caveats import Caveat
-from kvfill.measure.config import NOISY_PERCENT
-from kvfill.measure.engines.http.caveats import ServerKind
-from kvfill.measure.fills.caveats import FillKind
-from kvfill.measure.results.models import BenchProvenance, MaxBatch, Point
-from kvfill.measure.results.provenance import forcing_caveats
+from kvfill.measure.caveats import Caveat, of_places
+from kvfill.measure.engines.caveats import EngineKind
+from kvfill.measure.engines.checks import Decoded, of_decoding
+from kvfill.measure.results.intervals import steps_for
 from kvfill.measure.sweep.caveats import TimingKind
-from kvfill.measure.sweep.target import mean_differs, mean_ms
+from kvfill.measure.sweep.result import BenchProvenance, MaxBatch, Point
+from kvfill.measure.sweep.target import mean_differs
 from kvfill.text import counted
 
 # A run with fewer timed steps has had no warm-up to speak of.
 MIN_STEPS = 3
-# How far the measured acceptance length may be from a forced one.
-FORCED_TOLERANCE = 0.1
-# A percentile needs this many steps on its far side.
-STEPS_BEYOND = 2
-# A front end that keeps up delivers steps no further apart than this many times the engine's.
-LAG = 1.1
-ON_PASSAGES = ("stitched", "exact+stitched")
-
-
-def steps_for(percentile: float) -> int:
-    return math.ceil(round(STEPS_BEYOND * 100 / min(percentile, 100 - percentile), 6))
+# A figure whose 95% interval reaches further than this is noisy, unless a precision was given.
+NOISY_PERCENT = 10
 
 
 def of_single_points(found: Sequence[tuple[Point, Caveat]]) -> Iterator[Caveat]:
-    """One caveat of each kind, in the words of the last point that has it."""
-    for kind in dict.fromkeys(caveat.kind for _, caveat in found):
-        *others, (point, caveat) = [each for each in found if each[1].kind == kind]
-        also = f" Likewise at {_named([other for other, _ in others])}." if others else ""
-        yield Caveat(kind=kind, message=f"At {_named([point])}, {caveat.message}.{also}")
+    return of_places(found, _named)
 
 
 def of_points(
@@ -48,11 +34,9 @@ def of_points(
             )
     for point in points:
         name = f"Context {point.mix or point.context}, batch {point.batch}"
-        if point.prefilled_tokens:
-            yield FillKind.PREFILLED(name=name, tokens=point.prefilled_tokens)
         if point.preemptions:
             preemptions = counted(point.preemptions, "preemption")
-            yield TimingKind.PREEMPTED(name=name, preemptions=preemptions)
+            yield EngineKind.PREEMPTED(name=name, preemptions=preemptions)
     if few := [p for p in points if p.timed_steps < MIN_STEPS * len(p.repeat_tpot_ms)]:
         yield TimingKind.FEW_STEPS(least=MIN_STEPS, points=_named(few))
     if percentile := provenance.percentile:
@@ -61,16 +45,25 @@ def of_points(
             yield TimingKind.FEW_STEPS_FOR_PERCENTILE(
                 percentile=percentile, needed=needed, points=_named(few)
             )
-    remedy = "raise --output-len" if provenance.precision else "--precision repeats until it is"
-    yield from of_noise(points, provenance, remedy)
+    yield from of_noise(points, provenance, "measure on a quieter machine, or with more --repeats")
     if uneven := [point for point in points if mean_differs(point)]:
-        worst = max(uneven, key=lambda point: abs(math.log(mean_ms(point) / point.tpot_ms)))
+        worst = max(uneven, key=lambda point: abs(math.log(point.mean_ms / point.tpot_ms)))
         yield TimingKind.UNEVEN_STEPS(
-            points=_named(uneven), batch=worst.batch, mean=mean_ms(worst), tpot=worst.tpot_ms
+            points=_named(uneven), batch=worst.batch, mean=worst.mean_ms, tpot=worst.tpot_ms
         )
-    yield from _of_front_end([point for point in points if point not in slow_client])
-    yield from _of_acceptance(points, provenance.forced_acceptance_length)
-    yield from forcing_caveats(provenance)
+    decoded = [
+        Decoded(
+            point,
+            point.batch,
+            point.mean_ms,
+            None if point in slow_client else point.engine_step_ms,
+            point.acceptance_length,
+            point.fidelity,
+            point.prefilled_tokens,
+        )
+        for point in points
+    ]
+    yield from of_decoding(decoded, provenance, _named)
 
 
 def of_search(
@@ -81,8 +74,7 @@ def of_search(
     if untimed:
         yield TimingKind.LIMIT_NOT_SHOWN(context=context, batch=found.batch, why=untimed)
     else:
-        remedy = "More --repeats" if provenance.percentile else "A small --precision"
-        yield from of_open_range(found, remedy)
+        yield from of_open_range(found, "More --repeats")
     if smaller := [batch for batch in misses if batch < found.batch]:
         yield TimingKind.SMALLER_BATCH_MISSES(context=context, batch=found.batch, miss=smaller[-1])
 
@@ -94,37 +86,10 @@ def of_noise(points: Sequence[Point], provenance: BenchProvenance, remedy: str) 
 
 
 def of_open_range(found: MaxBatch, remedy: str) -> Iterator[Caveat]:
-    if (low := found.batch_low) != (high := found.batch_high):
+    low, high = found.batch_low or 0, found.batch_high or 0
+    if max(found.batch - low, high - found.batch) > found.batch * NOISY_PERCENT / 100:
         context = found.mix or found.context
         yield TimingKind.UNCERTAIN_ANSWER(context=context, low=low, high=high, remedy=remedy)
-
-
-def _of_front_end(points: Sequence[Point]) -> Iterator[Caveat]:
-    lagging = [
-        (point, seen)
-        for point in points
-        if point.engine_step_ms
-        and (seen := mean_ms(point) * (point.acceptance_length or 1)) > LAG * point.engine_step_ms
-    ]
-    if lagging:
-        point, seen = lagging[-1]
-        where = _named([point for point, _ in lagging])
-        yield ServerKind.SLOW_FRONT_END(
-            points=where, batch=point.batch, seen=seen, engine=point.engine_step_ms
-        )
-
-
-def _of_acceptance(points: Sequence[Point], forced: float | None) -> Iterator[Caveat]:
-    lengths = [(point, point.acceptance_length) for point in points if point.acceptance_length]
-    if forced:
-        if off := [p for p, length in lengths if abs(length / forced - 1) > FORCED_TOLERANCE]:
-            yield TimingKind.NOT_AS_FORCED(length=forced, points=_named(off))
-        return
-    if any(point.fidelity in ON_PASSAGES for point, _ in lengths):
-        yield TimingKind.ACCEPTANCE_OF_PASSAGES()
-    # A real prefill is no better here, since a sweep's own prompts are random tokens.
-    if unreal := [p for p, _ in lengths if p.fidelity not in ("exact", *ON_PASSAGES)]:
-        yield TimingKind.UNREAL_ACCEPTANCE(points=_named(unreal))
 
 
 def _named(points: Sequence[Point]) -> str:

@@ -2,12 +2,11 @@
 
 from typing import TypeAlias
 
+from kvfill.measure.results.columns import ACCEPTANCE, DEVICE_STEP, DRAFTS
 from kvfill.measure.results.layout import Column, Table, share, table_of, with_interval
-from kvfill.measure.results.models import BenchResult, Outcome, Point
-from kvfill.measure.sweep.target import mean_ms, tokens_per_s
+from kvfill.measure.sweep.result import BenchResult, Point
 
 Of: TypeAlias = Column[Point]
-OfEither: TypeAlias = Column[Point | Outcome]
 
 
 def _marked(text: object, has_caveat: object) -> str:
@@ -30,31 +29,18 @@ TPOT = Of(
     "the mean.",
     lambda p: _marked(with_interval(p.tpot_ms, p.tpot_ms_low, p.tpot_ms_high), p.noisy),
 )
-RATE = Of("tok/s", "Output tokens over time, of the whole batch.", tokens_per_s)
+RATE = Of("tok/s", "Output tokens over time, of the whole batch.", lambda point: point.tokens_per_s)
 USER_RATE = Of(
     "tok/s user",
     "Output tokens a second that one user sees.",
-    lambda point: tokens_per_s(point) / point.batch,
+    lambda point: point.tokens_per_s_per_user,
 )
 ENGINE_STEP = Of(
     "engine step ms",
     "The mean step by the server's own clock, before its front end.",
     lambda point: point.engine_step_ms,
 )
-ACCEPTANCE = OfEither(
-    "accept length",
-    "With speculation, the tokens that a request gains in a step.",
-    lambda row: row.acceptance_length,
-)
-DRAFTS = OfEither(
-    "accepted / drafted",
-    "Speculative tokens that were accepted, and that were proposed.",
-    lambda r: None if r.drafted_tokens is None else f"{r.accepted_tokens}/{r.drafted_tokens}",
-)
-DEVICE_STEP = OfEither(
-    "device ms", "The median step by the GPU's own clock.", lambda row: row.device_step_ms
-)
-MEAN = Of("mean TPOT", "All timed steps over all their tokens, in ms.", mean_ms)
+MEAN = Of("mean TPOT", "All timed steps over all their tokens, in ms.", lambda point: point.mean_ms)
 CACHE = Of(
     "cache used",
     "The share of the KV cache that the batch holds.",
@@ -104,7 +90,7 @@ def main_table(result: BenchResult) -> Table:
     device_rate = Of(
         "tok/s device",
         "Output tokens a second, over the number of devices.",
-        lambda point: tokens_per_s(point) / devices,
+        lambda point: point.tokens_per_s_per_device,
     )
     rates: list[Column[Point]] = [RATE, device_rate if devices > 1 else USER_RATE]
     columns: list[Column[Point]] = [

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from kvfill.errors import KVFillError
-from kvfill.measure.results.models import BenchProvenance, BenchResult, Point
+from kvfill.measure.sweep.result import BenchProvenance, BenchResult, Point
 from kvfill.text import parse_json
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -38,7 +38,7 @@ SEARCH_COLUMNS = {
 }
 RESULT_COLUMNS = ("warnings", "complete", "format_version", "caveats")
 JSON_COLUMNS = {
-    *("strategy", "repeat_tpot_ms", "warnings", "caveats", "sampling", "explanation"),
+    *("strategy", "repeat_tpot_ms", "warnings", "caveats", "sampling", "explanation", "serve_args"),
     *("repeat_tpot_ms_mean", "repeat_percentile_ms"),
 }
 COLUMNS = list(

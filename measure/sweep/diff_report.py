@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from kvfill.measure.results.layout import Column, Report, listed, shown, table_of
-from kvfill.measure.results.models import Change, DiffResult, PointChange, SizeChange
-from kvfill.measure.sizing.report import money
+from kvfill.measure.results.difference import DiffResult, PointChange, provenance_notes
+from kvfill.measure.results.layout import Column, Report, listed, table_of
+from kvfill.measure.results.models import Change
 from kvfill.text import counted
 
 WIDEST_SHOWN = 10  # An interval that reaches +1000% says nothing.
@@ -48,15 +48,17 @@ COLUMNS: list[Column[PointChange]] = [
     Column("change", "", lambda p: _change(p.change) or f"{p.after_ms / p.before_ms - 1:+.1%}"),
     Column("mean", "", lambda point: _estimate(point.mean_change)),
     Column("percentile", "", lambda point: _estimate(point.percentile_change)),
+    Column(
+        "at most",
+        "",
+        lambda p: None if p.at_most is None else f"{min(p.at_most, WIDEST_SHOWN):+.1%}",
+    ),
     Column("B is", "", _verdict_of),
 ]
 
 
-def difference_report(result: DiffResult) -> Report:
-    notes = [f"{name}: {shown(a)} -> {shown(b)}" for name, (a, b) in result.provenance.items()]
-    notes = notes or ["Nothing differs in provenance."]
-    if result.sizing:
-        return _of_sizings(result, result.sizing, notes)
+def sweeps_diff_report(result: DiffResult) -> Report:
+    notes = provenance_notes(result)
     for each in result.lost:
         where = f"batch {each.batch} at context {each.mix or each.context}"
         notes.append(f"Only A could run {where}: {each.reason}.")
@@ -70,24 +72,6 @@ def difference_report(result: DiffResult) -> Report:
     return Report("B against A", table, result.warnings, [*notes, _verdict(result)])
 
 
-def _of_sizings(result: DiffResult, change: SizeChange, notes: list[str]) -> Report:
-    costs = [cost and money(cost) for cost in change.cost_per_million_tokens]
-    columns: list[Column[int]] = [
-        Column("result", "", lambda side: "AB"[side]),
-        Column("replicas", "", lambda side: change.replicas[side] or "none"),
-        Column("devices", "", lambda side: change.devices[side]),
-        Column("requests/s a replica", "", lambda side: change.requests_per_s_per_replica[side]),
-        Column("cost a million", "", lambda side: costs[side]),
-    ]
-    if (limit := result.fail_over) is not None:
-        notes.append(
-            f"Failed: B needs over {limit:g}% more devices for the same traffic."
-            if result.failed
-            else f"Passed: B does not measurably need over {limit:g}% more devices."
-        )
-    return Report("B against A", table_of(columns, [0, 1]), result.warnings, notes)
-
-
 def _verdict(result: DiffResult) -> str:
     verdicts = [_verdict_of(point) for point in result.points if point.change]
     total = counted(len(verdicts), "point")
@@ -98,7 +82,9 @@ def _verdict(result: DiffResult) -> str:
     if result.fail_over is None:
         slower, faster = verdicts.count("slower"), verdicts.count("faster")
         return f"Of {total}, B is measurably slower at {slower} and faster at {faster}."
-    return f"Passed: over {total}, B does not measurably lose by more than {result.fail_over:g}%."
+    if result.passed:
+        return f"Passed: over {total}, B loses by no more than {result.fail_over:g}%."
+    return f"Undecided: B has not been shown to be within {result.fail_over:g}% of A."
 
 
 def _failures(result: DiffResult, total: str) -> Iterator[str]:

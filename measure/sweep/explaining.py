@@ -9,10 +9,11 @@ from typing import TypeAlias
 
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.explain.caveats import ExplanationKind
+from kvfill.measure.explain.result import Explanation
 from kvfill.measure.inputs.lengths import Mix
 from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.results.models import BenchResult, Explanation, Point
 from kvfill.measure.sweep.checks import of_single_points
+from kvfill.measure.sweep.result import BenchResult, Point
 
 # It takes a point, its mix, and the tokens that each request generated when it was timed.
 Explain: TypeAlias = Callable[[Point, Mix, int], tuple[Explanation | None, list[Caveat]]]

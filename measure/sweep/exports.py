@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvfill.errors import KVFillError
-from kvfill.measure.results.models import BenchResult, Point
-from kvfill.measure.results.provenance import differing
-from kvfill.measure.sweep.series import Sweeps, by_series
-from kvfill.measure.sweep.target import mean_ms, tokens_per_s
+from kvfill.measure.results.models import differing
+from kvfill.measure.sweep.result import BenchResult, Point, Sweeps, by_series
 
 VLLM_FILE = "summary.json"
 DYNAMO_FILE = "decode_raw_data.json"
@@ -58,7 +56,7 @@ def _run(name: str, result: BenchResult, point: Point) -> dict[str, Any]:
         "output_len": provenance.output_len,
         "max_concurrency": point.batch,
         "num_prompts": point.batch,
-        "output_throughput": tokens_per_s(point),
+        "output_throughput": point.tokens_per_s,
         "mean_tpot_ms": point.tpot_ms_mean,
         "median_tpot_ms": point.tpot_ms_median,
         "median_itl_ms": point.step_ms_median,
@@ -106,7 +104,7 @@ def to_dynamo(sweeps: Sweeps, out: Path) -> Export:
         "x_kv_usage": usage,
         "y_context_length": contexts,
         "z_itl": list(map(_forward_pass_ms, points)),
-        "z_thpt_per_gpu": [tokens_per_s(point) / first.devices for point in points],
+        "z_thpt_per_gpu": [point.tokens_per_s / first.devices for point in points],
         "max_kv_tokens": capacity,
     }
     return Export({out if out.suffix.lower() == ".json" else out / DYNAMO_FILE: content}, warnings)
@@ -114,7 +112,7 @@ def to_dynamo(sweeps: Sweeps, out: Path) -> Export:
 
 def _forward_pass_ms(point: Point) -> float:
     """The planner divides by the acceptance length itself, and has a front end of its own."""
-    return point.engine_step_ms or mean_ms(point) * (point.acceptance_length or 1)
+    return point.engine_step_ms or point.mean_ms * (point.acceptance_length or 1)
 
 
 def _inherited(sweeps: Sweeps) -> Iterator[str]:

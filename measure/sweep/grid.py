@@ -5,41 +5,33 @@ import math
 from functools import partial
 from typing import NamedTuple
 
-from kvfill.measure.backend import Backend, BatchRefused, NeverTogether
+from kvfill.measure.backend import Backend, BatchRefused, NeverTogether, largest_passing
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
 from kvfill.measure.engines.http.caveats import ServerKind
-from kvfill.measure.engines.warm_up import Settling, longer_output
+from kvfill.measure.engines.warm_up import WarmUp, fitting_output, longer_output
 from kvfill.measure.inputs.lengths import Mix
 from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.results.models import (
-    BY_THE_TARGET,
-    BenchProvenance,
-    BenchResult,
-    MaxBatch,
-    Point,
-    Skipped,
-)
+from kvfill.measure.results.intervals import steps_for
+from kvfill.measure.results.models import Skipped
 from kvfill.measure.results.timer import time_run
 from kvfill.measure.sweep import checks
-from kvfill.measure.sweep.checks import steps_for
+from kvfill.measure.sweep.checks import MIN_STEPS
+from kvfill.measure.sweep.config import MAX_PRECISE_REPEATS, MIN_PRECISE_REPEATS, BenchConfig
 from kvfill.measure.sweep.explaining import Explain, with_explanations
 from kvfill.measure.sweep.point import Repeats
-from kvfill.measure.sweep.search import (
-    FAILED,
-    Trial,
-    bracket,
-    largest_passing,
-    next_batch,
-    open_range,
-)
-from kvfill.measure.sweep.target import trial_of
+from kvfill.measure.sweep.result import BY_THE_TARGET, BenchProvenance, BenchResult, MaxBatch, Point
+from kvfill.measure.sweep.search import FAILED, BatchTime, bracket, next_batch, open_range
+from kvfill.measure.sweep.target import time_of
 
 # No engine takes more requests than this.
 MAX_BATCH = 1 << 30
 # An answer under this share of the target needs no confirming.
 BEYOND_LUCK = 0.5
+# Unless it is told how often, a sweep repeats a point until its times are known to within this, so
+# that a gate can tell equal builds from unequal ones. It adds no run after so many seconds.
+USUAL_PRECISION, USUAL_SECONDS = 0.02, 10.0
+MOST_STEPS_FOR_PERCENTILE = 20_000
 
 
 class Ceiling(NamedTuple):
@@ -125,37 +117,49 @@ class Sweep:
             return f"it exceeds {ceiling.limit}"
         shape = self._workload.shape_of(mix, batch)
         lengthen = partial(longer_output, self._backend, shape)
-        settling = Settling(self._backend.info.is_on_gpu, shape.output_len, lengthen)
+        warm_up = WarmUp(self._backend.info.is_on_gpu, shape.output_len, lengthen)
         least = len(repeats) + self._config.repeats
         for number in itertools.count(len(repeats)):
-            if len(repeats) >= least and not self._needs_more(repeats, settling):
+            if len(repeats) >= least and not self._needs_more(repeats, warm_up):
                 break
             self._announce(f"{_name(mix)}, batch {batch}, run {number + 1}")
             try:
                 prompts = self._workload.prompts(mix, batch, number)
-                run = self._backend.run(prompts, settling.output_len)
-                if (timing := time_run(run)) is None:
-                    why = "a request was preempted" if run.preemptions else "raise --output-len"
-                    raise NeverTogether(why)
+                run = self._backend.run(prompts, warm_up.output_len)
+                timing = time_run(run)
+                if not run.preemptions and (timing is None or timing.num_steps < MIN_STEPS):
+                    longer = fitting_output(self._backend, shape, 2 * warm_up.output_len)
+                    if longer > warm_up.output_len:
+                        warm_up.output_len = longer
+                        continue
+                if timing is None:
+                    no_room = "there is no room for longer outputs"
+                    raise NeverTogether("a request was preempted" if run.preemptions else no_room)
             except BatchRefused as refusal:
                 self._ceilings[mix] = Ceiling(refusal.largest_batch, refusal.limit)
                 return f"it exceeds {refusal.limit}"
             except NeverTogether as error:
                 self._untimed[mix, batch] = str(error)
                 return f"the whole batch never decoded together ({error})"
-            if settled := settling.timed(run, timing, self._config.repeats):
-                repeats.add(run, settled)
+            if counted := warm_up.timed(run, timing, self._config.repeats):
+                repeats.add(run, counted)
         return None
 
-    def _needs_more(self, repeats: Repeats, settling: Settling) -> bool:
+    def _needs_more(self, repeats: Repeats, warm_up: WarmUp) -> bool:
         precision, percentile = self._config.precision, self._config.percentile
+        if percentile and repeats.timed_steps < min(
+            steps_for(percentile), MOST_STEPS_FOR_PERCENTILE
+        ):
+            return True
         if len(repeats) >= MAX_PRECISE_REPEATS:
             return False
-        if settling.wants_more or (percentile and repeats.timed_steps < steps_for(percentile)):
+        if warm_up.wants_more:
             return True
-        if precision is None:
+        if precision is not None:
+            return len(repeats) < MIN_PRECISE_REPEATS or repeats.margin() > precision / 100
+        if "repeats" in self._config.model_fields_set or repeats.seconds > USUAL_SECONDS:
             return False
-        return len(repeats) < MIN_PRECISE_REPEATS or repeats.margin() > precision / 100
+        return len(repeats) < MIN_PRECISE_REPEATS or repeats.widest_margin() > USUAL_PRECISION
 
     def _find_max_batch(self, mix: Mix, max_tpot_ms: float) -> MaxBatch:
         # The search counts in requests for each rank, since the fullest rank sets the pace.
@@ -199,9 +203,9 @@ class Sweep:
         self._search_caveats += checks.of_search(found, misses, untimed, self._provenance)
         return found
 
-    def _trial(self, mix: Mix, batch: int) -> Trial:
+    def _trial(self, mix: Mix, batch: int) -> BatchTime:
         point, percentile = self._points.get((mix, batch)), self._config.percentile
-        return trial_of(point, percentile, percentile) if point else FAILED
+        return time_of(point, percentile, percentile) if point else FAILED
 
     def _failure(self, mix: Mix, batch: int) -> str:
         if (mix, batch) in self._untimed:

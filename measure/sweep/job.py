@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from kvfill.measure.backend import Backend
-from kvfill.measure.config import SEARCHED_BATCH, BenchConfig
-from kvfill.measure.deployments.opened import Deployment
+from kvfill.measure.backend import SEARCHED_BATCH, Backend
+from kvfill.measure.deployments.choice import deployment_of
 from kvfill.measure.explain.caveats import ExplanationKind
 from kvfill.measure.inputs.files import read_prompt_file
 from kvfill.measure.inputs.trace import read_requests
 from kvfill.measure.inputs.workload import Workload, longest_context
 from kvfill.measure.progress import OnProgress
-from kvfill.measure.results.models import BenchProvenance, BenchResult
+from kvfill.measure.sweep.config import BenchConfig
 from kvfill.measure.sweep.explaining import Explain
 from kvfill.measure.sweep.grid import Sweep
+from kvfill.measure.sweep.result import BenchProvenance, BenchResult
 
 SETTINGS = {"output_len", "repeats", "precision", "max_tpot_ms", "percentile"}
 
@@ -21,7 +21,7 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
     file = requests = None
     if config.prompts is not None:
         file = read_prompt_file(Path(config.prompts), config, config.count)
-    deployment = _deployment_of(config, on_progress)
+    deployment = deployment_of(config, on_progress, explains=config.explain)
     if file:
         requests = read_requests(file, config.count, deployment.tokenize, on_progress)
     largest_batch = max(*config.batches, SEARCHED_BATCH if config.max_tpot_ms else 0)
@@ -53,13 +53,3 @@ def _explainer(config: BenchConfig, backend: Backend, workload: Workload) -> Exp
     why = "data-parallel ranks are measured through a server. Explain one rank by itself"
     ExplanationKind.NO_ACCESS_TO_EXPLAIN.warn(why=why)
     return None
-
-
-def _deployment_of(config: BenchConfig, on_progress: OnProgress) -> Deployment:
-    if config.url is not None:
-        from kvfill.measure.deployments.running_server import RunningServer
-
-        return RunningServer(config, on_progress)
-    from kvfill.measure.deployments.own_engine import OwnEngine  # Only this needs torch.
-
-    return OwnEngine(config, on_progress)

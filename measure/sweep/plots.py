@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from kvfill.measure.results.canvas import label_of, new_axes
-from kvfill.measure.results.models import BenchResult, Point
-from kvfill.measure.sweep.series import Sweeps, by_series, for_each_device
-from kvfill.measure.sweep.target import Target, mean_ms, tokens_per_s
+from kvfill.measure.results.canvas import Plots, label_of, new_axes
+from kvfill.measure.results.layout import evenly
+from kvfill.measure.results.models import Target
+from kvfill.measure.sweep.result import BenchResult, Point, Sweeps, by_series
 
 MAX_PANELS, MAX_LINES = 8, 20
 MARKERS = "osD^vPX"
@@ -30,11 +30,6 @@ class Line(NamedTuple):
     def style(self) -> dict[str, Any]:
         marker = MARKERS[self.look % len(MARKERS)]
         return {"color": f"C{self.look % 10}", "marker": marker, "markersize": 4.5}
-
-
-class Plots(NamedTuple):
-    drawn: dict[str, Axes]
-    left_out: list[str]
 
 
 def sweep_plots(sweeps: Sweeps, target: Target | None) -> Plots:
@@ -59,7 +54,7 @@ def _panels(sweeps: Sweeps, left_out: list[str]) -> dict[str, list[Line]]:
     most = MAX_LINES if len(sweeps) == 1 else MAX_PANELS
     if len(grouped) > most:
         left_out.append(f"From the plots, {len(grouped) - most} of the {len(grouped)} contexts.")
-    chosen = spread(list(grouped), most)
+    chosen = evenly(list(grouped), most)
     if len(sweeps) > 1:
         return {
             f", at {series}": [
@@ -89,10 +84,10 @@ def _context_panels(sweeps: Sweeps) -> Iterator[tuple[str, list[Line]]]:
                 by_batch.setdefault(batch, []).append(Line(name, look, result, line))
     if len(sweeps) > 1:
         most = max(map(len, by_batch.values()), default=0)
-        for batch in spread(sorted(b for b in by_batch if len(by_batch[b]) == most), 2):
+        for batch in evenly(sorted(b for b in by_batch if len(by_batch[b]) == most), 2):
             yield f", at batch {batch}", by_batch[batch]
     elif by_batch:
-        batches = enumerate(spread(sorted(by_batch), MAX_PANELS))
+        batches = enumerate(evenly(sorted(by_batch), MAX_PANELS))
         yield "", [by_batch[b][0]._replace(name=f"batch {b}", look=look) for look, b in batches]
 
 
@@ -131,7 +126,7 @@ def _throughput(lines: list[Line], by_device: bool, with_batches: bool) -> Axes:
     legend = {}
     for line in lines:
         batches = {
-            (1000 / mean_ms(p), for_each_device(p, line.result) or tokens_per_s(p)): p.batch
+            (1000 / p.mean_ms, p.tokens_per_s_per_device or p.tokens_per_s): p.batch
             for p in line.points
         }
         best = frontier(batches)
@@ -186,10 +181,3 @@ def _finish(axes: Axes, legend: dict[Any, str], top: float) -> Axes:
         legend, labels, loc="outside lower center", ncols=columns, fontsize="small", frameon=False
     )
     return axes
-
-
-def spread(items: list[Any], most: int) -> list[Any]:
-    """Up to `most` of them, evenly from the first to the last."""
-    if len(items) <= most:
-        return items
-    return [items[round(at * (len(items) - 1) / (most - 1))] for at in range(most)]

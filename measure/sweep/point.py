@@ -8,11 +8,11 @@ import numpy as np
 
 from kvfill.measure.backend import Run
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.config import NOISY_PERCENT
 from kvfill.measure.inputs.lengths import Mix
 from kvfill.measure.results.intervals import percentile_interval, relative_margin
-from kvfill.measure.results.models import BenchProvenance, Point
 from kvfill.measure.results.timer import Timing, first_token_ms, pooled
+from kvfill.measure.sweep.checks import NOISY_PERCENT
+from kvfill.measure.sweep.result import BenchProvenance, Point
 
 # The fields that a point takes from its runs, and how it makes one value of several.
 FIGURES: dict[str, Callable[[Sequence[Any]], Any]] = {
@@ -31,7 +31,8 @@ class Repeats:
         self._figures: list[dict[str, Any]] = []
         self._admissions_ms: list[float] = []
         self._fidelities: set[str] = set()
-        self.output_len = 0  # of the last run, which may have been made longer to settle
+        self.seconds = 0.0  # that the runs took
+        self.output_len = 0  # of the last run, which may have been made longer
         self.caveats: dict[str, Caveat] = {}  # the last of each kind
 
     def __len__(self) -> int:
@@ -44,6 +45,7 @@ class Repeats:
         self._figures.append({name: getattr(run, name) for name in FIGURES})
         self._admissions_ms.append(admission_ms)
         self.output_len = int(run.timeline.num_tokens.sum()) // timing.batch
+        self.seconds += float(run.timeline.time.max())
         self._fidelities |= run.fidelities
         self.caveats |= {caveat.kind: caveat for caveat in run.caveats}
 
@@ -53,6 +55,14 @@ class Repeats:
 
     def margin(self) -> float:
         return relative_margin(pooled(self._timings).tpot_ms(self._speculative), self._tpots())
+
+    def widest_margin(self) -> float:
+        """Of the times that a gate judges."""
+        means = [timing.tpot_ms_mean for timing in self._timings]
+        tails = self._percentile(pooled(self._timings)).get("repeat_percentile_ms", means)
+        return max(
+            relative_margin(statistics.geometric_mean(x), x) for x in (self._tpots(), means, tails)
+        )
 
     def point(self, mix: Mix, batch: int, requested_context: int | None) -> Point:
         timing, speculative = pooled(self._timings), self._speculative

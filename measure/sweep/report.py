@@ -1,17 +1,18 @@
 """Puts a sweep into a table and words."""
 
-from kvfill.measure.explain.report import sentences
+from kvfill.measure.explain.report import Explained, sentence
 from kvfill.measure.results.layout import Report, figure, share
-from kvfill.measure.results.models import BY_THE_TARGET, BenchResult, MaxBatch, Point, Skipped
+from kvfill.measure.results.models import Skipped
 from kvfill.measure.sweep.columns import main_table
-from kvfill.measure.sweep.series import Series
-from kvfill.measure.sweep.target import Target, mean_ms, tokens_per_s
+from kvfill.measure.sweep.result import BY_THE_TARGET, BenchResult, MaxBatch, Point, Series
 from kvfill.text import counted
+
+MAX_SENTENCES = 12
 
 
 def sweep_report(result: BenchResult) -> Report:
     report = points_report(result)
-    return report._replace(notes=[*report.notes, *sentences(result), *answers(result)])
+    return report._replace(notes=[*report.notes, *explanations(result), *answers(result)])
 
 
 def points_report(result: BenchResult) -> Report:
@@ -34,6 +35,22 @@ def answers(result: BenchResult) -> list[str]:
     return [_answer(found, result) for found in result.max_batch]
 
 
+def explained(result: BenchResult) -> list[Explained]:
+    return [Explained(*p.series, p.batch, p.explanation) for p in result.points if p.explanation]
+
+
+def explanations(result: BenchResult) -> list[str]:
+    """Of many points, only each context's answer or else its largest batch."""
+    rows, others = explained(result), []
+    if len(rows) > MAX_SENTENCES:
+        found = {(each.context, each.mix or "", each.batch) for each in result.max_batch}
+        ranked = sorted(rows, key=lambda row: (row[:3] in found, row.batch))
+        chosen = {row[:2]: row for row in ranked}.values()
+        rows = [row for row in rows if row in chosen]
+        others = ["The page and the result files explain the other points."]
+    return [*filter(None, (sentence(row, result.provenance.devices) for row in rows)), *others]
+
+
 def _skipped_note(skipped: Skipped) -> str:
     context = skipped.mix or skipped.context
     note = f"Skipped context {context}, batch {skipped.batch}: {skipped.reason}."
@@ -45,7 +62,7 @@ def _skipped_note(skipped: Skipped) -> str:
 def _answer(found: MaxBatch, result: BenchResult) -> str:
     provenance, key = result.provenance, (found.context, found.mix, found.batch)
     where = Series(found.context, found.mix or "").in_words
-    target = Target.of(provenance) or "the target"
+    target = provenance.target or "the target"
     limit = "the target" if found.limited_by == BY_THE_TARGET else found.limited_by
     point = next((p for p in result.points if (p.context, p.mix, p.batch) == key), None)
     if point is None:
@@ -63,8 +80,8 @@ def _answer(found: MaxBatch, result: BenchResult) -> str:
 
 def _speed(point: Point, result: BenchResult) -> str:
     """The users over the mean time are the rate, so a reader can check it."""
-    devices, rate = result.provenance.devices or 1, tokens_per_s(point)
-    words = f"Each gets a token every {figure(mean_ms(point))} ms on average"
+    devices, rate = result.provenance.devices or 1, point.tokens_per_s
+    words = f"Each gets a token every {figure(point.mean_ms)} ms on average"
     if point.percentile_ms and (percentile := result.provenance.percentile):
         words += f" ({percentile:g}% of them within {figure(point.percentile_ms)} ms)"
     words += f", which makes {figure(rate)} tokens/s in all"

@@ -7,7 +7,7 @@ miss does not end the search.
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from numpy.polynomial import Polynomial
@@ -24,28 +24,28 @@ LOOKS, NEARBY = (1.26, 1.59, 2.0), 1.12
 HOPELESS = 2.0
 
 
-class Trial(NamedTuple):
+class BatchTime(NamedTuple):
     """The time that is held to the target, and its interval. Infinite if the batch cannot run."""
 
     ms: float
     low_ms: float
     high_ms: float
 
-    def is_apart(self, other: "Trial") -> bool:
+    def is_apart(self, other: "BatchTime") -> bool:
         return self.high_ms < other.low_ms or other.high_ms < self.low_ms
 
 
-FAILED = Trial(math.inf, math.inf, math.inf)
-Trials: TypeAlias = Mapping[int, Trial]  # by their batch, in the order of time
+FAILED = BatchTime(math.inf, math.inf, math.inf)
+BatchTimes: TypeAlias = Mapping[int, BatchTime]  # by their batch, in the order of time
 
 
-def bracket(trials: Trials, target_ms: float, most: int) -> tuple[int, int]:
+def bracket(trials: BatchTimes, target_ms: float, most: int) -> tuple[int, int]:
     """The largest batch that passed, or 0, and the next that is ruled out."""
     good = max((batch for batch, trial in trials.items() if trial.ms <= target_ms), default=0)
     return good, min([most + 1, *(batch for batch in trials if batch > good)])
 
 
-def next_batch(trials: Trials, target_ms: float, most: int) -> int | None:
+def next_batch(trials: BatchTimes, target_ms: float, most: int) -> int | None:
     """What to measure next, or None if the answer is known."""
     good, bad = bracket(trials, target_ms, most)
     if not good and bad > 1:
@@ -62,7 +62,7 @@ def next_batch(trials: Trials, target_ms: float, most: int) -> int | None:
     return rounded if rounded <= highest and batch < most else batch
 
 
-def open_range(trials: Trials, target_ms: float, most: int) -> tuple[int, int]:
+def open_range(trials: BatchTimes, target_ms: float, most: int) -> tuple[int, int]:
     """The least and the most that the answer can be: where the ends of the intervals cross."""
 
     def crossing(ends: Mapping[int, float]) -> float:
@@ -83,7 +83,7 @@ def _round_up(batch: float) -> int:
     return math.ceil(batch / ROUND_SIZE) * ROUND_SIZE
 
 
-def _stride(trials: Trials, good: int, bad: int) -> int:
+def _stride(trials: BatchTimes, good: int, bad: int) -> int:
     """How many requests more it takes for a step to rise by about the width of an interval."""
     if not good or bad not in trials or trials[bad] == FAILED:
         return 1
@@ -95,7 +95,7 @@ def _stride(trials: Trials, good: int, bad: int) -> int:
     return max(1, min(math.ceil(width / slope) if slope > 0 else good, int(good * MAX_STRIDE)))
 
 
-def _past_the_miss(trials: Trials, target_ms: float, most: int, stride: int) -> int | None:
+def _past_the_miss(trials: BatchTimes, target_ms: float, most: int, stride: int) -> int | None:
     good, _ = bracket(trials, target_ms, most)
     misses = {batch: trial.ms for batch, trial in trials.items() if batch > good}
     most = min([most, *(batch - 1 for batch, ms in misses.items() if ms > HOPELESS * target_ms)])
@@ -110,7 +110,7 @@ def _past_the_miss(trials: Trials, target_ms: float, most: int, stride: int) -> 
     return None
 
 
-def _crossing(trials: Trials, target_ms: float, good: int, bad: int) -> float | None:
+def _crossing(trials: BatchTimes, target_ms: float, good: int, bad: int) -> float | None:
     """Where a line or a parabola through the trials nearest to the target meets it."""
     known: list[int] = []
     for batch in sorted(trials, key=lambda batch: abs(trials[batch].ms - target_ms)):
@@ -129,17 +129,8 @@ def _crossing(trials: Trials, target_ms: float, good: int, bad: int) -> float | 
     return None
 
 
-def _is_creeping(trials: Trials, target_ms: float, most: int) -> bool:
+def _is_creeping(trials: BatchTimes, target_ms: float, most: int) -> bool:
     """Whether the last four trials have neither halved the bracket nor doubled its low end."""
     good, bad = bracket(trials, target_ms, most)
     old_good, old_bad = bracket(dict(list(trials.items())[:-4]), target_ms, most)
     return bad - good > (old_bad - old_good) / 2 and good < 2 * old_good
-
-
-def largest_passing(passes: Callable[[int], bool], most: int) -> int:
-    """Doubles and then bisects, so it never tries more than twice the answer. 0 if none passes."""
-    good, bad = 0, most + 1
-    while bad - good > 1:
-        trial = min(max(1, 2 * good), most) if bad > most else (good + bad) // 2
-        good, bad = (trial, bad) if passes(trial) else (good, trial)
-    return good

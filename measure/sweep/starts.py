@@ -10,13 +10,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from kvfill.measure.caveats import Caveat, of_repeated_runs
-from kvfill.measure.config import NOISY_PERCENT
 from kvfill.measure.results.intervals import relative_margin, students_t
-from kvfill.measure.results.models import BenchProvenance, BenchResult, MaxBatch, Point, Skipped
+from kvfill.measure.results.models import Skipped
 from kvfill.measure.sweep import checks
 from kvfill.measure.sweep.caveats import TimingKind
+from kvfill.measure.sweep.checks import NOISY_PERCENT
 from kvfill.measure.sweep.point import FIGURES
-from kvfill.measure.sweep.target import mean_ms, trial_of
+from kvfill.measure.sweep.result import BenchProvenance, BenchResult, MaxBatch, Point
+from kvfill.measure.sweep.target import time_of
 
 Item = TypeVar("Item")
 # How each field is made of the starts' values. The others are the first start's.
@@ -95,7 +96,7 @@ def _point(same: Sequence[Point], provenance: BenchProvenance) -> Point:
         "noisy": high and high > most * fields["tpot_ms"],
         "spread": high and (max(medians) - min(medians)) / fields["step_ms_median"],
         "repeat_tpot_ms": tpots,
-        "repeat_tpot_ms_mean": list(map(mean_ms, same)),
+        "repeat_tpot_ms_mean": [point.mean_ms for point in same],
         "repeat_percentile_ms": tails,
     }
     return same[0].model_copy(update=fields)
@@ -113,7 +114,7 @@ def _answer(
         for point in points
         if _series(point) == _series(middle)
         and point.batch <= middle.batch
-        and trial_of(point, percentile, percentile).ms <= target
+        and time_of(point, percentile, percentile).ms <= target
     }
     batch, mean = max(passing, default=0), statistics.fmean(batches)
     reach = students_t(len(same) - 1) * statistics.stdev(batches) / math.sqrt(len(same))

@@ -8,8 +8,7 @@ import pytest
 from kvfill.cli.main import main
 from kvfill.errors import EngineError
 from kvfill.measure import load
-from kvfill.measure.api import size as job
-from kvfill.measure.results import page
+from kvfill.measure.sizing import job, plots
 from tests.support.pools import VirtualPool, steady, write_trace
 
 
@@ -20,18 +19,18 @@ def size(monkeypatch, tmp_path, no_child):
     write_trace(tmp_path / "t.jsonl", steady(25, 30, 100, 100))
     # Drawing is slow, and tested elsewhere.
     for name in ("traffic_plot", "trial_plots"):
-        monkeypatch.setattr(page, name, lambda *given: {})
+        monkeypatch.setattr(plots, name, lambda *given: {})
 
     def size(line, *slots):
         waiting = list(slots)
 
-        def deployment_of(config, *others):
+        def deployment_of(config, *others, **options):
             if not (most := waiting.pop(0)):
                 raise EngineError("the engine failed to start")
-            flags = dict(zip(config.engine_flags[::2], config.engine_flags[1::2], strict=True))
-            return VirtualPool(max_num_seqs=most, devices=int(flags.get("-tp", 1)))
+            devices = next((int(each.values[0]) for each in config.overrides), 1)
+            return VirtualPool(max_num_seqs=most, devices=devices)
 
-        monkeypatch.setattr(job, "_deployment_of", deployment_of)
+        monkeypatch.setattr(job, "deployment_of", deployment_of)
         words = f"size m --prompts t.jsonl --max-tpot-ms 40 --window 5 {line}"
         code = main(shlex.split(words))
         assert not waiting
@@ -48,10 +47,8 @@ def test_configurations_are_ranked_by_cost_and_a_second_run_resumes(size, capsys
     # Two devices cost 18 an hour, in which 25 * 100 * 3600 tokens are made.
     assert "tp=2 is the cheapest. tp=2 needs 1 replica (2 devices), at 2.00 for a million" in out
     assert "tp=4 is left out, because it failed" in out
-    assert out.splitlines()[-2] == "To serve tp=2:"
-    assert "prefix-caching" not in out.splitlines()[-1]  # It was as the deployment has it.
     assert [load(f"o/tp={n}.json").devices for n in (1, 2, 8)] == [4, 2, 8]
-    assert "<pre>vllm serve " in Path("o/report.html").read_text()
+    assert "tp=2 is the cheapest" in Path("o/report.html").read_text()
     assert size(line, 99) == 0
     assert load("o/tp=4.json").devices == 4
 

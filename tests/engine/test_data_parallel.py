@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from kvfill.measure import load
+from kvfill.measure.fills import auto
 from tests.support.engines import NGRAM, flags_for
 from tests.support.processes import kvfill
 
@@ -128,16 +129,15 @@ def test_a_server_of_ours_tells_its_graphs_its_power_and_its_own_step(tiny, tmp_
 def fail_on_one_ranks_devices():
     """As a model does whose experts fit only when they are spread."""
     from kvfill.errors import EngineError
-    from kvfill.measure.fills.auto import settle as real
 
-    run_isolated = real.run_isolated
+    run_isolated = auto.run_isolated
 
     def failing(job, config, on_progress):
         if not config.over_all_devices:
             raise EngineError("the engine ran out of memory")
         return run_isolated(job, config, on_progress)
 
-    real.run_isolated = failing
+    auto.run_isolated = failing
 
 
 @pytest.mark.latest_only

@@ -17,7 +17,7 @@ STEP_MS, CONTEXT = 30, 100
 
 @pytest.fixture(autouse=True)
 def no_settling(monkeypatch):
-    monkeypatch.setattr(warm_up, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(warm_up, "WARM_UP_SECONDS", 0)
     monkeypatch.setattr(warm_up, "TIMED_SECONDS", 0)
 
 

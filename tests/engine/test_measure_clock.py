@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kvfill.measure import diff, load
-from kvfill.measure.config import SETTLING_SECONDS, TIMED_SECONDS
 from kvfill.measure.engines import warm_up
+from kvfill.measure.engines.warm_up import TIMED_SECONDS, WARM_UP_SECONDS
 from kvfill.measure.results.timer import time_run
 from tests.support.engines import NGRAM
 from tests.support.processes import in_process, kvfill
@@ -30,7 +30,7 @@ def use_a_virtual_clock(settings):
     from kvfill.measure.engines.local import step_timer
     from tests.support.known_clock import Device, VirtualClock
 
-    warm_up.SETTLING_SECONDS, warm_up.TIMED_SECONDS = SETTLING_SECONDS, TIMED_SECONDS
+    warm_up.WARM_UP_SECONDS, warm_up.TIMED_SECONDS = WARM_UP_SECONDS, TIMED_SECONDS
     Device.clock = clock = VirtualClock()
     in_process.perf_counter = step_timer.perf_counter = clock.now
     process_outputs = OutputProcessor.process_outputs

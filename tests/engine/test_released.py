@@ -17,13 +17,14 @@ import pytest
 import torch
 
 from kvfill.measure import load
+from kvfill.measure.engines.http import launch
 from kvfill.measure.engines.process import isolation
 from tests.support.processes import ROOT, ForkedChild, in_process, kvfill
 
 pytestmark = pytest.mark.engine
 
-FIRST, SECOND = (ROOT / f"tests/data/release-{version}" for version in ("0.1.0", "0.2.0"))
-RESULTS = shutil.ignore_patterns("bench.*", "compare.json", "diff.json")
+FIRST, SECOND, THIRD = (ROOT / f"tests/data/release-0.{minor}.0" for minor in (1, 2, 3))
+RESULTS = shutil.ignore_patterns("bench.*", "compare.json", "diff.json", "size.json", "tried")
 
 
 def work_in(folder):
@@ -71,30 +72,31 @@ def test_the_first_releases_command_lines_and_plugin_still_work(tiny, tmp_path):
     run_commands(FIRST, tmp_path, asked=(1, 20))
 
 
-@pytest.fixture
-def second(tmp_path):
-    shutil.copytree(SECOND, tmp_path, ignore=RESULTS, dirs_exist_ok=True)
+@pytest.fixture(params=[SECOND, THIRD], ids=lambda release: release.name)
+def release(request, tmp_path):
+    shutil.copytree(request.param, tmp_path, ignore=RESULTS, dirs_exist_ok=True)
     for name in ("model", "prompts.jsonl"):
         (tmp_path / name).symlink_to(ROOT / "tests/data/format-1" / name)
-    return tmp_path
+    return request.param
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it was recorded by the CPU backend")
-def test_the_second_releases_command_lines_work_and_replay_its_recording(second):
-    run_commands(SECOND, second, asked=(1, 4))
-    for path in SECOND.glob("recording/pages/*"):
-        assert (second / path.relative_to(SECOND)).read_bytes() == path.read_bytes()
-    replayed = load(second / "compare.json").runs["replay"]
+def test_a_later_releases_command_lines_work_and_replay_its_recording(release, tmp_path):
+    run_commands(release, tmp_path, asked=(1, 4))
+    for path in release.glob("recording/pages/*"):
+        assert (tmp_path / path.relative_to(release)).read_bytes() == path.read_bytes()
+    replayed = load(tmp_path / "compare.json").runs["replay"]
     assert (replayed.fidelity, replayed.token_agreement) == ("exact", 1)
 
 
 def output_of_script(folder):
     work_in(folder)
     isolation._start_child = ForkedChild
+    launch.VLLM_COMMAND = "tests.support.forking_vllm"
     with redirect_stdout(StringIO()) as output:
         runpy.run_path("script.py")
     return output.getvalue()
 
 
-def test_the_second_releases_script_prints_what_it_did(second):
-    assert in_process(output_of_script, second) == (SECOND / "script.out").read_text()
+def test_a_later_releases_script_prints_what_it_did(release, tmp_path):
+    assert in_process(output_of_script, tmp_path) == (release / "script.out").read_text()

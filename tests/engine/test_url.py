@@ -11,9 +11,10 @@ from kvfill import measure
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.engines import warm_up
+from kvfill.measure.engines.caveats import Announcer
 from kvfill.measure.engines.http import backend
 from kvfill.measure.engines.http.client import Client
-from kvfill.measure.progress import Announcer, ignore
+from kvfill.measure.progress import ignore
 from kvfill.measure.results.timer import time_run
 from kvfill.measure.sweep.job import run_bench
 from tests.support.engines import NGRAM
@@ -28,7 +29,7 @@ SMALL = ["--num-gpu-blocks-override", "48", "--max-model-len", "1024", "--max-nu
 @pytest.fixture(autouse=True)
 def no_settling(monkeypatch):
     """A server does not say that it is on a CPU, which needs none."""
-    monkeypatch.setattr(warm_up, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(warm_up, "WARM_UP_SECONDS", 0)
     monkeypatch.setattr(warm_up, "TIMED_SECONDS", 0)
 
 

@@ -70,7 +70,7 @@ def test_events_enclose_each_forward_pass_and_its_sampling(ranks, tiny):
 
 
 def probed(model, flags):
-    from kvfill.measure.engines.local.probes import run_probed
+    from kvfill.measure.comparison.probes import run_probed
     from tests.support.driver import started
 
     del os.environ["TORCHDYNAMO_DISABLE"]

@@ -10,9 +10,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
-from kvfill.measure.backend import BatchShape
+from kvfill.measure.backend import BatchShape, largest_passing
 from kvfill.measure.engines.local.capacity import Capacity
-from kvfill.measure.sweep.search import largest_passing
 from tests.support import groups as kv
 from tests.support.rig import Rig
 

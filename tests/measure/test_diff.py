@@ -43,7 +43,8 @@ def test_students_t_agrees_with_the_tables(degrees, risk, published):
 
 def test_the_interval_is_students_for_equal_noise():
     # The logarithms have a deviation of 0.0010, so 2.776 * 0.0010 * sqrt(2 / 3) either way.
-    change = diff(result_of([QUIET]), result_of([scaled(1.1)])).points[0].change
+    starts = {"provenance": TEMPLATE.provenance.model_copy(update={"starts": 3})}
+    change = diff(result_of([QUIET], **starts), result_of([scaled(1.1)], **starts)).points[0].change
     assert change.estimate == pytest.approx(0.1)
     assert (change.low, change.high) == pytest.approx((0.09751, 0.10250), abs=1e-5)
 
@@ -53,13 +54,14 @@ def test_the_interval_is_students_for_equal_noise():
     [
         (scaled(1.2), ["--fail-over", "10"], 3, "over the limit"),
         (scaled(1.2), [], 0, "measurably slower at 1 and faster at 0"),
-        (scaled(1.05), ["--fail-over", "10%"], 0, "Passed"),
+        (scaled(1.03), ["--fail-over", "10%"], 0, "Passed"),
+        (scaled(1.07), ["--fail-over", "10%"], 1, "use --starts 3"),
         ([5, 10, 90], [], 0, "too noisy to tell"),
         (scaled(0.5), ["--fail-over", "0"], 0, "faster"),
-        ([9, 12, 16], ["--fail-over", "10"], 0, "could hide a slowdown of over 10% at batch 2"),
+        ([9, 12, 16], ["--fail-over", "10"], 1, "could hide a loss of over 10% at batch 2"),
     ],
 )
-def test_only_a_measurable_slowdown_over_the_limit_fails(after, flags, code, words, command):
+def test_each_verdict_and_its_exit_code(after, flags, code, words, command):
     done, printed = command(result_of([QUIET, QUIET]), result_of([QUIET, after]), *flags)
     assert (done, words in printed) == (code, True), printed
 
@@ -88,7 +90,7 @@ def test_what_cannot_be_judged_is_no_pass(command):
     code, printed = command(result_of([[10]]), result_of([[40]]), "--fail-over", 5)
     assert (code, "--repeats" in printed) == (1, True)
     assert "+300.0%" in command(result_of([[10]]), result_of([[40]]))[1]
-    with pytest.raises(KVFillError, match="is a result of `compare`"):
+    with pytest.raises(KVFillError, match="`bench` and `compare`"):
         diff(a, RELEASED / "compare.json")
     with pytest.raises(KVFillError, match="must be above 0"):
         diff(result_of([[0, 1]]), a)

@@ -13,10 +13,11 @@ from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import
 )
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from kvfill.measure.comparison.probes import Probe, Routing
 from kvfill.measure.engines.compat import APPLY_EXPERTS
 from kvfill.measure.engines.flags import ROUTING_VARIABLE, EngineFlags
-from kvfill.measure.engines.local.probes import Probe, Routing
 from kvfill.measure.engines.provenance import describe_device
+from tests.support.hooked import hooked
 from tests.support.installed import LATEST
 
 
@@ -54,14 +55,12 @@ def routing_seen(*answers):
         return None, torch.tensor(answer)
 
     layer = experts_layer(SimpleNamespace(select_experts=select_experts))
-    layer.compute_logits = None
+    layer.compute_logits = print
     setattr(layer, APPLY_EXPERTS, lambda **inputs: "output")
-    probe = Probe(layer, True, torch.device("cuda"))
-    probe.counting_experts = True
-    outputs = {getattr(layer, APPLY_EXPERTS)(router_logits=None) for _ in answers}
-    routing = probe.remove().routing
+    with hooked(layer, lambda: Probe(is_moe=True)) as found:
+        outputs = {getattr(layer, APPLY_EXPERTS)(router_logits=None) for _ in answers}
     assert outputs == {"output"}
-    return routing
+    return found[0].routing
 
 
 def test_padding_is_no_expert():

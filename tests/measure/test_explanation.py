@@ -16,13 +16,12 @@ from hypothesis import strategies as st
 
 from kvfill.cli.main import main
 from kvfill.measure import load
-from kvfill.measure.commands import report_of
+from kvfill.measure.commands import page_of, ranking_of, report_of
 from kvfill.measure.explain.bandwidth import pieces_of
 from kvfill.measure.explain.caveats import ExplanationKind
 from kvfill.measure.explain.kernels import part_of
 from kvfill.measure.explain.parts import Span, less_the_profilers_time, parts_ms
-from kvfill.measure.results.models import Explanation
-from kvfill.measure.results.page import sweeps_page
+from kvfill.measure.explain.result import Explanation
 from kvfill.measure.sweep.csv import to_csv
 from tests.support.scripted import ScriptedBackend, sweep
 
@@ -244,7 +243,7 @@ def test_of_many_points_the_terminal_explains_each_contexts_answer():
 
 def test_a_page_has_the_sentence_and_one_stacked_plot():
     explained, plain = sweep(ScriptedBackend(), explain=as_on_an_h200), sweep(ScriptedBackend())
-    page = sweeps_page({"a": explained, "b": plain})
+    page = page_of(ranking_of({"a": explained, "b": plain}))
     (image,) = re.findall(r'base64,([^"]*)" alt="Where a step', page)
     words = set(ElementTree.fromstring(base64.b64decode(image)).itertext())
     assert {"attention", "<b>new</b>", "idle time", "3.80 of 4.20 TB/s"} <= words

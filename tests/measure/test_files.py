@@ -10,11 +10,13 @@ import sys
 from contextlib import contextmanager
 
 import pytest
+from vllm.entrypoints.cli.main import main
 
-from kvfill.measure import BenchConfig, BenchResult, CompareResult, KVFillError, Progress, load
-from kvfill.measure.progress import ignore
-from kvfill.measure.results.load import MAX_RESULT_BYTES
-from kvfill.measure.results.saving import ResultFiles
+from kvfill.measure import BenchConfig, CompareResult, KVFillError, load
+from kvfill.measure.commands import MAX_RESULT_BYTES, files_of
+from kvfill.measure.progress import ignore, saving
+from kvfill.measure.sizing.result import SizeResult
+from kvfill.measure.sweep.result import BenchResult
 from tests.support.scripted import RELEASED, ScriptedBackend, sweep
 
 HOSTILE = "=1+1 <script>[red]x[/red]\x1b[2J"
@@ -27,8 +29,8 @@ def result():
 
 
 def save(result, **paths):
-    with ResultFiles(BenchConfig(**paths)) as files:
-        files.saving(ignore)(Progress("", result=result))
+    with files_of(BenchConfig(**paths)) as files:
+        files.save(result)
 
 
 def rows_of(path):
@@ -64,14 +66,16 @@ def is_kept_in(new, old):
     return new == old
 
 
-RELEASES = {1: RELEASED, 2: RELEASED.with_name("release-0.2.0")}  # by their format
+RELEASES = {name: RELEASED.with_name(f"release-{name}") for name in ("0.1.0", "0.2.0", "0.3.0")}
+KINDS = {"bench": BenchResult, "compare": CompareResult, "size": SizeResult}
+SAVED = [path for each in RELEASES.values() for path in each.glob("*.json") if path.stem in KINDS]
 
 
-@pytest.mark.parametrize("version", RELEASES)
-@pytest.mark.parametrize(("name", "kind"), [("bench", BenchResult), ("compare", CompareResult)])
-def test_the_released_json_loads_with_every_value(name, kind, version):
-    loaded = load(path := RELEASES[version] / f"{name}.json")
-    assert (type(loaded), loaded.format_version) == (kind, version)
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_the_released_json_loads_with_every_value(path):
+    loaded = load(path)
+    assert type(loaded) is KINDS[path.stem]
+    assert main(["report", str(path)]) == 0
     assert is_kept_in(loaded.model_dump(), json.loads(path.read_text()))
 
 
@@ -166,6 +170,6 @@ def test_a_link_and_a_files_mode_survive(result, tmp_path):
 
 
 def test_standard_output_gets_one_result_at_the_end(capfd):
-    with ResultFiles(BenchConfig(json_path="/dev/fd/1")) as files:
-        sweep(ScriptedBackend(), files.saving(ignore), batches=[1, 2])
+    with files_of(BenchConfig(json_path="/dev/fd/1")) as files:
+        sweep(ScriptedBackend(), saving(files, ignore), batches=[1, 2])
     assert len(json.loads(capfd.readouterr().out)["points"]) == 2

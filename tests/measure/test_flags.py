@@ -92,9 +92,7 @@ def test_mistakes_are_named(line, config, message, flags_of, tmp_path):
 
 def test_provenance_holds_no_token(flags_of):
     flags = flags_of("llama --hf-token secret --hf_token=secret --hf-tok secret --dtype half")
-    assert " ".join(flags.shown) == (
-        "--hf-token REDACTED --hf_token=REDACTED --hf-tok REDACTED --dtype half"
-    )
+    assert [word for word in flags.shown if word[0] != "-"] == [*["<secret:HF_TOKEN>"] * 3, "half"]
 
 
 def test_hardware_counts_the_devices_that_workers_use(monkeypatch):

@@ -1,11 +1,13 @@
 """What `kvfill diff --fail-over` fails, and what it lets by."""
 
 import random
+import re
 
 import pytest
 
 from kvfill.cli.main import main
 from kvfill.measure import diff
+from tests.support.noise import exit_code, result_of, shares_of_exits
 from tests.support.scripted import ScriptedBackend, StepByStep, sweep
 
 
@@ -27,7 +29,7 @@ def slow_every(period, slow_ms, **settings):
 
 def test_a_slower_mean_fails_though_the_median_is_the_same(gate):
     assert gate(slow_every(10, 50), slow_every(10, 300))[0] == 3
-    assert gate(slow_every(10, 50), slow_every(10, 80))[0] == 0
+    assert gate(slow_every(10, 50), slow_every(10, 65))[0] == 0
 
 
 def test_a_slower_percentile_fails_where_both_were_held_to_it(gate):
@@ -75,6 +77,34 @@ def test_an_unfinished_b_is_no_pass(gate):
     assert (code, "B is not complete" in words) == (1, True)
 
 
+def test_a_doubling_that_noise_hides_is_no_pass_and_the_advice_settles_it(gate):
+    code, words = gate(result_of([[7, 10, 15]]), result_of([[14, 20, 30]]))
+    (repeats,) = map(int, re.findall(r"--repeats (\d+)", words))
+    assert (code, 3 < repeats < 9) == (1, True)
+    again = -(-repeats // 3)
+    assert gate(result_of([[7, 10, 15] * again]), result_of([[14, 20, 30] * again]))[0] == 3
+
+
+def test_two_equal_runs_on_the_defaults_pass():
+    draw = random.Random(0)
+
+    def measured():
+        backend = ScriptedBackend(lambda batch: draw.lognormvariate(2, 0.03))
+        return sweep(backend, batches=[1, 2, 4, 8], repeats=None)
+
+    assert {exit_code(measured(), measured(), 10) for _ in range(10)} == {0}
+
+
+@pytest.mark.parametrize("points", [1, 6])
+@pytest.mark.parametrize("starts", [1, 3])
+def test_the_gate_allows_for_what_differs_between_starts(starts, points):
+    noise = {"sigmas": (0.01, 0.01), "start_sigma": 0.03 / 2**0.5, "starts": starts, "limit": 10}
+    equal = shares_of_exits(random.Random(0), 200, points, **noise)
+    assert equal[3] < 0.05
+    assert starts == 1 or equal[0] >= 0.8
+    assert shares_of_exits(random.Random(0), 200, points, slowdown=1.25, **noise)[0] < 0.01
+
+
 def test_false_alarms_stay_under_5_percent_over_grids_with_searches():
     draw = random.Random(0)
 
@@ -91,7 +121,7 @@ def test_false_alarms_stay_under_5_percent_over_grids_with_searches():
         return sweep(StepByStep(step_ms, fits=40), **grid)
 
     results = [noisy() for _ in range(16)]
-    failures = [diff(a, b, 0).failed for a in results for b in results if a is not b]
+    failures = [exit_code(a, b, 0) == 3 for a in results for b in results if a is not b]
     assert sum(failures) / len(failures) < 0.05
 
 

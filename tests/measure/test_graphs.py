@@ -12,6 +12,7 @@ from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.graphs import GraphLimit, Graphs, graph_limit
 from tests.support.engines import NGRAM
 from tests.support.graphs import RUNNERS, dispatcher_of, give_graphs
+from tests.support.hooked import hooked
 from tests.support.installed import LATEST
 
 MODES = ["FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "PIECEWISE", "FULL"]
@@ -83,14 +84,13 @@ def test_sizes_that_a_recipe_sets_are_named_since_vllm_refuses_a_second_way(
 def test_a_probe_turns_graphs_off_and_on_again(runner, config_of):
     import torch
 
-    from kvfill.measure.engines.local.probes import Probe
+    from kvfill.measure.comparison.probes import Probe
 
     model = torch.nn.Identity()
-    model.compute_logits = None
+    model.compute_logits = print
     dispatch = dispatcher_of(config_of(MODES[0]), runner)
-    probe = Probe(model, True, torch.device("cuda"))
-    assert not dispatch(8).cg_mode
-    probe.remove()
+    with hooked(model, lambda: Probe(is_moe=True)):
+        assert not dispatch(8).cg_mode
     assert dispatch(8).cg_mode
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kvfill.measure import load
 from kvfill.measure.commands import report_of
-from kvfill.measure.inputs.lengths import Range, RealPrompts, Traffic, decode_steps
+from kvfill.measure.inputs.lengths import Range, RealPrompts, TrafficMix, decode_steps
 from kvfill.measure.sweep.csv import to_csv
 from tests.support.scripted import ScriptedBackend, sweep
 
@@ -44,7 +44,7 @@ def test_a_batch_is_what_a_running_server_holds():
             seen += [prompt_len + now - start for _, start, prompt_len in running]
     seen.sort()
     fifths = [statistics.fmean(seen[i * len(seen) // 5 :][: len(seen) // 5]) for i in range(5)]
-    mix = Traffic("trace", decode_steps(*zip(*requests, strict=True), 4096))
+    mix = TrafficMix("trace", decode_steps(*zip(*requests, strict=True), 4096))
     assert mix.lengths(5) == pytest.approx(fifths, rel=0.05)
     assert mix.context == 768  # The prompts' own mean is 395.
 
@@ -52,7 +52,7 @@ def test_a_batch_is_what_a_running_server_holds():
 @given(st.lists(st.tuples(LENGTHS, st.integers(1, 99)), min_size=1), st.integers(1, 200))
 def test_every_batch_of_traffic_has_its_mean(requests, batch):
     steps = [n for start, count in requests for n in range(start, min(start + count, 5001))]
-    mix = Traffic("trace", decode_steps(*zip(*requests, strict=True), 5000))
+    mix = TrafficMix("trace", decode_steps(*zip(*requests, strict=True), 5000))
     lengths = mix.lengths(batch)
     assert statistics.fmean(lengths) == pytest.approx(statistics.fmean(steps), abs=0.51)
     assert min(steps) <= min(lengths) <= max(lengths) <= mix.longest == max(steps)

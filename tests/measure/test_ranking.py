@@ -4,6 +4,7 @@ import pytest
 
 from kvfill.cli.main import main
 from kvfill.measure.sweep.plots import sweep_plots
+from kvfill.measure.sweep.starts import over_starts
 from tests.support.scripted import ScriptedBackend, sweep
 
 
@@ -27,7 +28,7 @@ def test_a_result_that_was_run_with_no_target_is_judged_by_the_others(report, tm
     results = {"searched": deployment(5, max_tpot_ms=16.5), "grid": deployment(2, batches=[11, 30])}
     report("--html", str(tmp_path / "r.html"), **results)
     assert "grid is the best. It makes 846 tokens/s" in (tmp_path / "r.html").read_text()
-    *_, note, headline, _, _ = report(**results).splitlines()
+    *_, note, headline = report(**results).splitlines()
     assert headline == (
         "With contexts of 8 tokens and under 16.5 ms a token, grid is the best. It makes 846 "
         "tokens/s for each device, with 11 users who each get a token every 13.0 ms on average. "
@@ -62,8 +63,18 @@ def test_what_noise_could_swap_is_a_tie(report):
 
     printed = report(a=noisy(10, 10.2, 9.8), b=noisy(10.1, 10.3, 9.9), c=noisy(13, 13.1, 13.2))
     assert "a and b tie, within the noise" in printed
-    rows = [line.split() for line in printed.splitlines()[-6:-3]]
+    rows = [line.split() for line in printed.splitlines()[-4:-1]]
     assert [row[1:-5] for row in rows] == [["1", "(tie)", "a"], ["1", "(tie)", "b"], ["3", "c"]]
+
+
+def test_what_another_start_could_swap_is_a_tie(report):
+    def starts(count, level):
+        each = [deployment(level * (1 + n / 1000), slope=0) for n in range(count)]
+        return over_starts(each) if count > 1 else each[0]
+
+    assert "a and b tie" in report(a=starts(1, 10), b=starts(1, 10.4))
+    assert "a is the best" in report(a=starts(1, 10), b=starts(1, 11))
+    assert "a is the best" in report(a=starts(3, 10), b=starts(3, 10.4))
 
 
 def test_it_says_where_another_one_wins(report):

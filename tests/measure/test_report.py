@@ -15,9 +15,9 @@ from kvfill.cli.main import main
 from kvfill.measure import load
 from kvfill.measure.commands import report_of
 from kvfill.measure.comparison.plots import comparison_plots
+from kvfill.measure.results.models import Target
 from kvfill.measure.sweep.columns import steps_table
 from kvfill.measure.sweep.plots import sweep_plots
-from kvfill.measure.sweep.target import Target
 from tests.support.scripted import RELEASED, ScriptedBackend, sweep
 
 HOSTILE = "_<script>$\\x$ 中\x1b"
@@ -108,7 +108,9 @@ def test_mistakes_lose_nothing(report, tmp_path):
     assert "cannot be written" in report(results, "--html", tmp_path / "a.json", code=1)
     assert load(tmp_path / "a.json") == results["a"]
     assert "go together" in report(results, "--export", "vllm", code=1)
-    assert "of `compare`" in report(results | {"c": load(RELEASED / "compare.json")}, code=1)
+    assert "`bench` and `compare`" in report(
+        results | {"c": load(RELEASED / "compare.json")}, code=1
+    )
 
 
 def test_it_needs_neither_vllm_nor_torch(tmp_path):

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvfill.measure.backend import BatchRefused
+from kvfill.measure.backend import BatchRefused, largest_passing
 from kvfill.measure.sweep.report import answers
-from kvfill.measure.sweep.search import FAILED, Trial, bracket, largest_passing, next_batch
+from kvfill.measure.sweep.search import FAILED, BatchTime, bracket, next_batch
 from tests.support.scripted import ScriptedBackend, run_of, sweep
 
 CURVES = {
@@ -55,7 +55,7 @@ def test_any_rising_curve_is_searched_exactly(rises, data):
     trials = {}
     while batch := next_batch(trials, target, len(times)):
         assert batch not in trials
-        trials[batch] = Trial(*[times[batch - 1]] * 3) if batch <= runs_up_to else FAILED
+        trials[batch] = BatchTime(*[times[batch - 1]] * 3) if batch <= runs_up_to else FAILED
     passing = sum(time <= target for time in times)
     assert bracket(trials, target, len(times))[0] == min(passing, runs_up_to)
     assert len(trials) <= 45
@@ -94,9 +94,11 @@ def test_a_percentile_is_what_must_meet_the_target():
     ]
 
 
-def test_a_percentile_of_too_few_steps_is_warned_of():
-    (warning,) = sweep(ScriptedBackend(), percentile=99.9).warnings
-    assert warning.startswith("p99.9 needs 2000 timed steps")
+def test_a_percentile_gets_the_steps_that_it_needs():
+    result = sweep(ScriptedBackend(), percentile=99.9)
+    assert (result.points[0].timed_steps >= 2000, result.caveats) == (True, [])
+    (warning,) = sweep(ScriptedBackend(), percentile=99.999, output_len=2000).warnings
+    assert warning.startswith("p99.999 needs 200000 timed steps")
 
 
 def test_with_speculation_a_percentile_is_of_the_time_for_a_token():

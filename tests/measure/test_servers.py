@@ -30,7 +30,7 @@ def kinds_of(result):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr("kvfill.measure.engines.http.backend.PATIENCE_SECONDS", 0.3)
-    monkeypatch.setattr("kvfill.measure.engines.http.probe.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("kvfill.measure.engines.http.probe.METRICS_LAG_SECONDS", 0)
 
 
 @pytest.fixture

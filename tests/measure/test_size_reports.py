@@ -22,6 +22,9 @@ def folder(tmp_path_factory):
         for name, ms, more in [("quick", 1, {}), ("slow", 2, {}), ("lax", 1, {"max_tpot_ms": 25})]:
             result = VirtualPool(ms_per_request=ms).size(patch, trace, **usual | more)
             (folder / f"{name}.json").write_text(result.model_dump_json())
+        write_trace(trace, steady(17, 12, 1000, 50))
+        result = VirtualPool(ms_per_request=1).size(patch, trace, **usual)
+        (folder / "long.json").write_text(result.model_dump_json())
     return folder
 
 
@@ -55,9 +58,15 @@ def test_the_page_has_the_answer_the_trace_and_the_trials_and_keeps_names_as_tex
 
 
 def test_sizings_are_ranked_by_cost_if_they_answer_the_same_question(run):
-    code, shown = run("report", "slow.json", "lax.json", "quick.json")
+    code, shown = run("report", "slow.json", "quick.json")
     assert (code, "quick is the cheapest" in shown) == (0, True)
-    assert "lax is left out: it was sized for other traffic, or under another target" in shown
+
+
+@pytest.mark.parametrize("command", ["report", "diff"])
+@pytest.mark.parametrize("other", ["lax.json", "long.json"])
+def test_other_traffic_or_another_target_is_refused(command, other, run):
+    code, shown = run(command, "quick.json", other)
+    assert (code, "different traffic or targets" in shown) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +76,7 @@ def test_sizings_are_ranked_by_cost_if_they_answer_the_same_question(run):
         ("slow.json", "quick.json", 0, "Passed"),
         ("quick.json", "quick.json", 0, "Passed"),
         ("quick.json", "lax.json", 1, "sized for different traffic or targets"),
-        ("quick.json", BENCH, 1, "a result of `size` can be set only against another"),
+        ("quick.json", BENCH, 1, "cannot be set against each other"),
     ],
 )
 def test_diff_fails_on_more_devices(before, after, code, words, run):
@@ -76,5 +85,5 @@ def test_diff_fails_on_more_devices(before, after, code, words, run):
 
 
 def test_what_needs_a_sweep_refuses_a_sizing(run):
-    assert "cannot be ranked together" in run("report", "quick.json", BENCH)[1]
+    assert "cannot be set against" in run("report", "quick.json", BENCH)[1]
     assert "holds only for its own target" in run("report", "quick.json", "--max-tpot-ms", 9)[1]

@@ -18,7 +18,7 @@ from kvfill.measure.sizing.pace import Replica
 from kvfill.measure.sizing.plan import Forecast
 from kvfill.measure.sizing.report import answers
 from kvfill.measure.sizing.search import Setting
-from kvfill.measure.sizing.shares import deal
+from kvfill.measure.sizing.shares import route
 from kvfill.measure.sizing.traffic import Traffic, read_requests_of
 from tests.support.pools import VirtualPool, steady, write_trace
 
@@ -153,7 +153,7 @@ def test_a_session_stays_on_one_replica_and_the_loads_are_even(path_of):
         for n in range(400)
     ]
     trace = traffic_in(path_of(turns)).window.trace
-    dealt = deal(trace, 4, 0.02)
+    dealt = route(trace, 4, 0.02)
     assert len(set(zip(trace.requests["session"], dealt, strict=True))) == 40
     assert np.bincount(dealt).tolist() == [100] * 4
 

@@ -5,9 +5,8 @@ import random
 
 import pytest
 
-from kvfill.measure import diff
 from kvfill.measure.sweep.starts import over_starts
-from tests.support.noise import failure_rate
+from tests.support.noise import exit_code, failure_rate
 from tests.support.scripted import ScriptedBackend, sweep
 
 
@@ -38,7 +37,6 @@ def test_the_answer_is_the_middle_starts_with_a_range_that_covers_them_all():
     result = over_starts(starts)
     (found,) = result.max_batch
     assert (found.batch_low, found.batch, found.batch_high) == (92, 100, 108)
-    assert "uncertain_answer" in kinds(result)
 
 
 def test_an_answer_that_misses_over_all_starts_is_not_given():
@@ -62,12 +60,12 @@ def test_what_one_start_warns_of_is_kept_once():
     )
 
 
-def test_three_starts_end_the_false_alarms_that_one_start_gives():
+def test_what_differs_between_starts_is_no_loss():
     def rate(trials, **case):
         noise = {"sigmas": (0.005, 0.005), "start_sigma": 0.02}
         return failure_rate(random.Random(0), trials, points=6, **noise, **case)
 
-    assert rate(50) > 0.3
+    assert rate(200) < 0.05
     assert rate(300, starts=3) < 0.05
     assert rate(30, starts=3, slowdown=1.3) > 0.9
 
@@ -79,7 +77,7 @@ def test_a_search_that_differs_only_between_starts_seldom_fails_the_gate():
     def fails(starts):
         chosen = draw.sample(pool, 2 * starts)
         sides = [over_starts(s) if starts > 1 else s[0] for s in (chosen[:starts], chosen[starts:])]
-        return diff(*sides, fail_over=0).failed
+        return exit_code(*sides, 0) == 3
 
-    assert sum(fails(1) for _ in range(40)) / 40 > 0.3
+    assert sum(fails(1) for _ in range(40)) / 40 < 0.05
     assert sum(fails(3) for _ in range(300)) / 300 < 0.05

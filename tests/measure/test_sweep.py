@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvfill.measure.backend import largest_passing
 from kvfill.measure.commands import report_of
 from kvfill.measure.inputs.workload import random_prompts
 from kvfill.measure.sweep.columns import steps_table
-from kvfill.measure.sweep.search import largest_passing
 from tests.support.scripted import ScriptedBackend, run_of, sweep
 
 
@@ -45,9 +45,9 @@ def test_one_repeat_claims_no_interval():
     assert (point.tpot_ms_low, point.tpot_ms_high, point.noisy) == (None, None, None)
 
 
-@pytest.mark.parametrize("settings", [{"repeats": 3}, {"precision": 2}])
+@pytest.mark.parametrize("settings", [{"repeats": 3}, {"precision": 2}, {"repeats": None}])
 def test_the_interval_covers_the_truth(settings):
-    points = [sweep(noisy(0.03, seed), output_len=4, **settings).points[0] for seed in range(300)]
+    points = [sweep(noisy(0.03, seed), output_len=8, **settings).points[0] for seed in range(300)]
     covered = sum(point.tpot_ms_low <= 5 <= point.tpot_ms_high for point in points) / len(points)
     assert 0.935 <= covered <= 0.99
 
@@ -62,8 +62,20 @@ def test_precision_repeats_until_it_is_reached_or_the_cap_is():
     assert "not within 2%" in result.warnings[0]
 
 
-def test_too_few_steps_are_warned_of():
-    assert "raise --output-len" in sweep(ScriptedBackend(), output_len=4).warnings[0]
+def test_too_few_steps_are_made_more_where_there_is_room():
+    result = sweep(ScriptedBackend(), output_len=4)
+    assert (result.points[0].timed_steps >= 9, result.caveats) == (True, [])
+    full = sweep(ScriptedBackend(), contexts=[4092], output_len=4)
+    assert [caveat.kind for caveat in full.caveats] == ["few_steps"]
+
+
+def test_on_its_defaults_it_repeats_until_the_runs_agree_or_time_is_up():
+    def repeats(backend):
+        return len(sweep(backend, repeats=None).points[0].repeat_tpot_ms)
+
+    assert repeats(ScriptedBackend()) == 5
+    assert 5 < repeats(noisy(0.03, seed=0)) < 30
+    assert repeats(ScriptedBackend(lambda batch: 200)) == 3
 
 
 def test_the_models_own_length_is_measured_with_room_for_the_output():
@@ -84,7 +96,7 @@ def test_a_batch_that_never_decoded_together_invents_no_limit():
     result = sweep(backend, batches=[4, 16])
     assert [skipped.largest_batch for skipped in result.skipped] == [15, 15]
     never, too_large = report_of(result).notes
-    assert never.endswith("never decoded together (raise --output-len).")
+    assert never.endswith("never decoded together (there is no room for longer outputs).")
     assert too_large.endswith("it exceeds the KV cache. The largest batch that fits is 15.")
 
 

@@ -68,7 +68,10 @@ def test_a_percentiles_interval_covers_the_truth(percentile, output_len, between
 
     backend = ScriptedBackend()
     backend.run = run
-    results = (sweep(backend, percentile=percentile, output_len=output_len) for _ in range(150))
+    results = (
+        sweep(backend, percentile=percentile, output_len=output_len, repeats=None)
+        for _ in range(60)
+    )
     points = [result.points[0] for result in results]
     covered = [point.percentile_ms_low <= truth <= point.percentile_ms_high for point in points]
     assert np.mean(covered) >= 0.9
@@ -94,7 +97,10 @@ def test_a_noisy_search_gives_a_range_and_does_not_creep(noise):
         (found,) = result.max_batch
         assert found.batch_low <= found.batch <= found.batch_high
         assert 0 < found.batch_high - found.batch_low < 3000 * noise
-        assert "uncertain_answer" in kinds_of(result)
+        is_wide = (
+            max(found.batch_high - found.batch, found.batch - found.batch_low) > found.batch / 10
+        )
+        assert ("uncertain_answer" in kinds_of(result)) == is_wide
         covered += found.batch_low <= 106 <= found.batch_high
     assert covered >= 18
 

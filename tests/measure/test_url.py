@@ -124,7 +124,7 @@ def test_tokens_that_arrive_together_are_counted_and_warned_of(setting, words, s
 
 
 def test_a_client_that_is_always_busy_says_so(bench, monkeypatch):
-    monkeypatch.setattr("kvfill.measure.engines.http.streams.thread_time", time.perf_counter)
+    monkeypatch.setattr("kvfill.measure.engines.http.load.thread_time", time.perf_counter)
     assert "the client is a bottleneck (100% busy" in bench("--output-len", "200")[1]
 
 

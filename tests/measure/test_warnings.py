@@ -5,8 +5,8 @@ import logging
 import pytest
 
 from kvfill.log import MAX_WARNINGS, WarningCollector
+from kvfill.measure.engines.caveats import Announcer
 from kvfill.measure.fills.caveats import FillKind
-from kvfill.measure.progress import Announcer
 from kvfill.plugins import logger
 from tests.support.rig import Rig
 
@@ -47,10 +47,10 @@ def test_a_measurement_leaves_out_what_only_a_server_is_warned_of(log):
 def test_each_is_announced_once_and_keeps_its_kind():
     notices = []
     announcer = Announcer(WarningCollector(), notices.append)
-    FillKind.NO_REAL_KV.warn(why="100%s", error="{x}")
+    FillKind.SYNTHETIC_FILL.warn(why="100%s", remedy="{x}")
     logger.warning("a plugin's")
     announcer.caveats(["a worker's"])
     caveats = announcer.caveats(["a plugin's"])
-    assert [each.kind for each in caveats] == ["no_real_kv", "connector", "connector"]
+    assert [each.kind for each in caveats] == ["synthetic_fill", "connector", "connector"]
     assert [notice.caveat for notice in notices] == caveats
-    assert "100%s: {x}" in caveats[0].message
+    assert "100%s. {x}" in caveats[0].message

@@ -35,7 +35,7 @@ class FirstPages(BankStrategy):
 class TestAStrategyOnRecordedValues(StrategyConformance):
     strategy = FirstPages
     recording = FORMAT_1 / "recording"
-    options = {"path": str(recording)}  # noqa: RUF012
+    options = {"path": str(recording)}
 
 
 class TestReplayOnItsRecording(TestAStrategyOnRecordedValues):

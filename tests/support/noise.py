@@ -3,7 +3,7 @@
 import random
 import statistics
 
-from kvfill.measure import diff, load
+from kvfill.measure import KVFillError, diff, load
 from kvfill.measure.sweep.starts import over_starts
 from tests.support.scripted import RELEASED
 
@@ -47,7 +47,18 @@ def spiky(draw, sigma):
     return bell(draw, sigma) * (draw.uniform(1, 1.5) if draw.random() < 0.1 else 1)
 
 
-def failure_rate(
+def exit_code(a, b, limit):
+    try:
+        return 3 if diff(a, b, limit).failed else 0
+    except KVFillError:
+        return 1
+
+
+def failure_rate(*given, **case):
+    return shares_of_exits(*given, **case)[3]
+
+
+def shares_of_exits(
     draw,
     trials,
     points,
@@ -72,4 +83,5 @@ def failure_rate(
         results = [start(side, scale) for _ in range(starts)]
         return over_starts(results) if starts > 1 else results[0]
 
-    return sum(diff(sweep(0, 1), sweep(1, slowdown), limit).failed for _ in range(trials)) / trials
+    codes = [exit_code(sweep(0, 1), sweep(1, slowdown), limit) for _ in range(trials)]
+    return {code: codes.count(code) / trials for code in (0, 1, 3)}

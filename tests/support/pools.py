@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvfill.measure import SizeConfig
-from kvfill.measure.api import size as job
-from kvfill.measure.backend import EngineInfo, Played, Reading, Run, Scheduled, Timeline
+from kvfill.measure.backend import CacheReading, EngineInfo, Replay, Run, Scheduled, Timeline
 from kvfill.measure.deployments.opened import Opened
 from kvfill.measure.fills.fill import Fill
 from kvfill.measure.progress import ignore
 from kvfill.measure.results.models import Provenance
+from kvfill.measure.sizing import job
 from tests.support.scripted_server import ScriptedServer
 
 UNTOLD = dict.fromkeys(("dtype", "hardware", "kvfill", "vllm", "torch", "python", "date"), "-")
@@ -87,11 +87,11 @@ class VirtualPool:
     num_front_ends, caches_prefixes = 1, False
 
     def size(self, monkeypatch, prompts, on_progress=ignore, **settings):
-        monkeypatch.setattr(job, "_deployment_of", lambda *_: self)
+        monkeypatch.setattr(job, "deployment_of", lambda *_: self)
         return job.run_size(SizeConfig(prompts=prompts, **settings), on_progress)
 
     def sizer(self, monkeypatch, prompts, **settings):
-        monkeypatch.setattr(job, "_deployment_of", lambda *_: self)
+        monkeypatch.setattr(job, "deployment_of", lambda *_: self)
         return job.sizer_of(SizeConfig(prompts=prompts, **settings), ignore)
 
     def tokenize(self, entries):
@@ -132,7 +132,7 @@ class VirtualPool:
         now, held, preemptions, rows, readings = 0.0, 0, 0, [], []
         while now < until and (due or waiting or running):
             if not (waiting or running):
-                readings.append(Reading(now, 0.0, 0.0, 0.0))
+                readings.append(CacheReading(now, 0.0, 0.0, 0.0))
                 now = max(now, due[0][0])
             while due and due[0][0] <= now:
                 at, index = heapq.heappop(due)
@@ -149,7 +149,7 @@ class VirtualPool:
             ms = self.step_ms + self.ms_per_request * len(running)
             ms += self.ms_per_1k_tokens * held / 1000
             took = ms * self.slowdown(trial, len(running)) / 1000
-            readings.append(Reading(now + took, 0.0, *[held / self.cache_tokens] * 2))
+            readings.append(CacheReading(now + took, 0.0, *[held / self.cache_tokens] * 2))
             now, held = now + took, held + len(running)
             for index in running:
                 rows.append((index, now))
@@ -165,6 +165,6 @@ class VirtualPool:
         timeline = Timeline(request.astype(np.int64), time, ones, ones.astype(float))
         finished, readings = np.array(left) == 0, [r for r in readings if r.time > 0]
         seconds = min(now, until)
-        return Played(
+        return Replay(
             timeline, sent, sent, finished, seconds, False, preemptions, 0, set(), readings
         )

@@ -44,7 +44,7 @@ if not HAS_GPU:
 
 # Tests count steps and bytes, which are then the same on a GPU as on a CPU.
 if HAS_GPU:
-    warm_up.SETTLING_SECONDS = warm_up.TIMED_SECONDS = 0
+    warm_up.WARM_UP_SECONDS = warm_up.TIMED_SECONDS = 0
 
 # Each engine would compile the n-gram drafter for longer than it then drafts.
 if importlib.util.find_spec(NGRAM_DRAFTER := "vllm.v1.spec_decode.ngram_proposer"):

@@ -1,5 +1,6 @@
 """A backend whose token events follow a script, for checking timers and sweeps."""
 
+import itertools
 import math
 
 import numpy as np
@@ -12,6 +13,7 @@ from kvfill.measure.sweep.grid import Sweep
 from tests.support.processes import ROOT
 
 RELEASED = ROOT / "tests/data/release-0.1.0"
+DATES = itertools.count()  # Each sweep is a measurement of its own.
 
 
 def run_of(events, until=math.inf, **fields):
@@ -54,13 +56,17 @@ class ScriptedBackend:
 
 
 def sweep(backend, on_progress=ignore, provenance=None, explain=None, **settings):
-    config = BenchConfig(**{"contexts": [8]} | settings)
+    """`repeats=None` leaves their number to the sweep."""
+    settings = {"contexts": [8], "repeats": 3} | settings
+    config = BenchConfig(**{name: value for name, value in settings.items() if value is not None})
     shared = config.model_dump(
         include={"output_len", "repeats", "precision", "max_tpot_ms", "percentile"}
     )
     shared["num_speculative_tokens"] = backend.info.num_speculative_tokens
     described = load(RELEASED / "bench.json").provenance
-    described = described.model_copy(update=shared | (provenance or {}))
+    described = described.model_copy(
+        update=shared | {"date": str(next(DATES))} | (provenance or {})
+    )
     workload = Workload(backend.info, config.output_len)
     return Sweep(backend, workload, config, described, on_progress, explain).run()
 

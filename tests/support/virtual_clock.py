@@ -8,7 +8,7 @@ import selectors
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from kvfill.measure.engines.http import backend, front_ends, played, probe, schedule, streams
+from kvfill.measure.engines.http import backend, front_ends, load, probe, replay
 from tests.support import scripted_server
 
 # Reading the clock moves it, as it does a real one. No two events then have the same time.
@@ -41,11 +41,10 @@ def on_a_virtual_clock(monkeypatch, server):
 
     time = SimpleNamespace(perf_counter=clock.read, monotonic=clock.read, sleep=sleep)
     with monkeypatch.context() as patch:
-        for module in (backend, front_ends, played, probe, scripted_server):
+        for module in (backend, front_ends, replay, probe, scripted_server):
             patch.setattr(module, "time", time)
-        for module in (schedule, streams):
-            patch.setattr(module, "perf_counter", clock.read)
-        patch.setattr(streams, "thread_time", lambda: 0.0)
+        patch.setattr(load, "perf_counter", clock.read)
+        patch.setattr(load, "thread_time", lambda: 0.0)
         patch.setattr(asyncio, "run", loop.run_until_complete)
         started = loop.create_future()
         serving = loop.create_task(server.serve(started.set_result))

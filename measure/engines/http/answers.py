@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from kvfill.measure.engines.http.client import COMPLETIONS, Client, ServerError
+from kvfill.measure.engines.http.load import LoadGenerator
 
 Reads: TypeAlias = Sequence[tuple[float, bytes]]  # a stream's bytes, and when each piece came
 
@@ -30,21 +31,24 @@ class UncountedTokens(ServerError):
     """A chunk that does not say how many tokens it has counts as one, and some had more."""
 
 
-def read_answer(client: Client, reads: Reads, max_tokens: int) -> Answer:
-    answer = read_part(client, reads, max_tokens)
-    if answer.uncounted:
-        raise uncounted(client)
-    return answer
+def read_answers(load: LoadGenerator, may_go_uncounted: float = 0.0) -> list[Answer]:
+    """Of every request. `may_go_uncounted` is a share of the tokens."""
+    answers, asked = [], 0
+    for request, reads, has_ended in zip(load.requests, load.reads, load.finished, strict=True):
+        answers.append(
+            read_answer(request.client, reads, request.output_len if has_ended else None)
+        )
+        asked += request.output_len if has_ended else 0
+        reads.clear()
+    if sum(abs(answer.uncounted) for answer in answers) > may_go_uncounted * asked:
+        raise UncountedTokens(
+            f"the server at {load.front_ends.first.url} puts several tokens in a chunk, and does "
+            "not say how many: it must honour stream_options.continuous_usage_stats"
+        )
+    return answers
 
 
-def uncounted(client: Client) -> UncountedTokens:
-    return UncountedTokens(
-        f"the server at {client.url} puts several tokens in a chunk, and does not say how many: "
-        "it must honour stream_options.continuous_usage_stats"
-    )
-
-
-def read_part(client: Client, reads: Reads, max_tokens: int | None) -> Answer:
+def read_answer(client: Client, reads: Reads, max_tokens: int | None) -> Answer:
     """`max_tokens` is None for a stream that the client cut."""
     answer, rest, total = Answer(), b"", 0
     for time, data in reads:

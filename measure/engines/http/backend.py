@@ -13,30 +13,31 @@ import aiohttp
 
 from kvfill.errors import KVFillError
 from kvfill.measure.backend import (
+    MAX_PROMPT_TOKENS,
+    MAX_STREAMS,
     BatchRefused,
     BatchShape,
     EngineInfo,
     NeverTogether,
-    Played,
+    Replay,
     Run,
     Scheduled,
+    largest_passing,
 )
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.config import MAX_PROMPT_TOKENS, MAX_STREAMS
-from kvfill.measure.engines.http.answers import UncountedTokens
+from kvfill.measure.engines.caveats import Announcer
+from kvfill.measure.engines.http.answers import UncountedTokens, read_answers
+from kvfill.measure.engines.http.batch import ObservedBatch, together
 from kvfill.measure.engines.http.caveats import ServerKind
 from kvfill.measure.engines.http.client import Client
-from kvfill.measure.engines.http.front_ends import FrontEnds
-from kvfill.measure.engines.http.observed import Observed
-from kvfill.measure.engines.http.played import Player
+from kvfill.measure.engines.http.front_ends import FrontEnds, Route
+from kvfill.measure.engines.http.load import LoadGenerator, Stagger
 from kvfill.measure.engines.http.probe import probe
 from kvfill.measure.engines.http.ranks import RankLimits, lengths_by_rank
+from kvfill.measure.engines.http.replay import replayed
 from kvfill.measure.engines.http.requests import Bodies, prompt_text
 from kvfill.measure.engines.http.served_model import model_card
-from kvfill.measure.engines.http.streams import Stagger, Streams
-from kvfill.measure.progress import Announcer
 from kvfill.measure.results.timer import WARM_UP_STEPS
-from kvfill.measure.sweep.search import largest_passing
 
 SPARE_DESCRIPTORS = 64
 UNKNOWN_LENGTH = 1 << 24
@@ -146,14 +147,29 @@ class Server:
     def caches_prefixes(self) -> bool:
         return self.metrics.cache_config.get("enable_prefix_caching") == "True"
 
-    def play(self, schedule: Iterable[Scheduled], lead: float, until: float) -> Played:
+    def play(self, schedule: Iterable[Scheduled], lead: float, until: float) -> Replay:
         workers = self.workers_per_rank * self.info.num_ranks
-        player = Player(self.front_ends, self.bodies, schedule, workers)
+        prompts = [
+            (each._replace(prompt=[]), prompt_text(each.prompt), len(each.prompt))
+            for each in schedule
+        ]
+
+        def attempt(counts_each_chunk: bool) -> Replay:
+            # Its requests share prefixes with each other, and with no earlier ones.
+            salt, requests = {"cache_salt": self.bodies.new_salt()}, []
+            for each, text, length in prompts:
+                fields = self.bodies.streaming(each.output_len, counts_each_chunk) | salt
+                # With no header, the server chooses the rank, as it would for its users.
+                route = Route(self.front_ends.clients[each.route], {})
+                request = self.bodies.request(fields, text, length, route)
+                requests.append(request._replace(at=each.at, after=each.after))
+            return replayed(LoadGenerator(self.front_ends, requests, until), lead, workers)
+
         if self._counted_from > MAX_STREAMS:
             with suppress(UncountedTokens):
-                return player.play(lead, until, counts_each_chunk=False)
+                return attempt(counts_each_chunk=False)
             self._counted_from = 1
-        return player.play(lead, until, counts_each_chunk=True)
+        return attempt(counts_each_chunk=True)
 
     def tokenize(self, requests: Sequence[Mapping[str, Any]]) -> list[list[int]]:
         """Each is a body for /tokenize, less the model."""
@@ -188,32 +204,33 @@ class Server:
 
     def _send(
         self, prompts: Sequence[bytes], lengths: Sequence[int], max_tokens: int
-    ) -> Observed | Stagger:
+    ) -> ObservedBatch | Stagger:
         front_ends, counts = self.front_ends, len(lengths) >= self._counted_from
         fields = self.bodies.streaming(max_tokens, counts)
         requests = self.bodies.batch(fields, prompts, lengths, front_ends.routes)
         before = front_ends.metrics()
-        streams = Streams(front_ends, requests, together=True)
+        load = LoadGenerator(front_ends, requests)
+        load.run(together)
         try:
-            answers = streams.run(max_tokens)
+            answers = read_answers(load)
         except UncountedTokens:
             if counts:
                 raise
             answers, self._counted_from = [], len(lengths)
-        if streams.stagger:
+        if load.stagger:
             time.sleep(0.2)  # for the requests that were still on their way
-        expected = before.total("generation_tokens") + len(answers) * max_tokens
+        expected = before.total("generation_tokens") + load.num_ended * max_tokens
         after = front_ends.metrics(
             lambda now: (
                 now.total("generation_tokens") >= expected
                 and now.num_requests <= before.num_requests
             )
         )
-        if streams.stagger:
-            return streams.stagger
+        if load.stagger:
+            return load.stagger
         if not answers:
             return self._send(prompts, lengths, max_tokens)
-        return Observed(streams, answers, lengths, before, after)
+        return ObservedBatch(load, answers, before, after)
 
 
 def _shows_a_limit(earlier: Stagger, later: Stagger) -> bool:

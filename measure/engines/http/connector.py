@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from kvfill.core.vllm.layers import KVCaches
 from kvfill.core.vllm.own_engine import OwnEngineConnector
 from kvfill.errors import KVFillError
+from kvfill.files import replace_file
 from kvfill.log import WarningCollector
 from kvfill.measure.engines.compat import mend_cpu_rejection_sampler
 from kvfill.measure.engines.provenance import WorkerInfo, describe_device
@@ -51,9 +52,7 @@ class _NoteTaker(WarningCollector):
 
     def note(self, **fields: object) -> None:
         self._notes = self._notes.model_copy(update=fields)
-        draft = self._path.with_suffix(".tmp")
-        draft.write_text(self._notes.model_dump_json())
-        draft.replace(self._path)
+        replace_file(self._path, self._notes.model_dump_json().encode())
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from kvfill.measure.engines.http.client import Client, ServerError, StatusError
 from kvfill.measure.engines.http.metrics import Metrics
 
 # Metrics follow the tokens, and aborts follow a hang-up, within this.
-SETTLE_SECONDS = 3.0
+METRICS_LAG_SECONDS = 3.0
 # A balancer may hand each scrape to another server. By chance, this many in a row do not agree.
 SCRAPES_TO_AGREE = 10
 
@@ -49,16 +49,16 @@ class FrontEnds:
     def distrust(self) -> None:
         self.has_metrics, self._latest = False, Metrics()
 
-    def metrics(self, is_settled: Callable[[Metrics], bool] = lambda now: True) -> Metrics:
+    def metrics(self, is_current: Callable[[Metrics], bool] = lambda now: True) -> Metrics:
         """Once they are settled, or it is too late for that."""
-        deadline = time.monotonic() + SETTLE_SECONDS
+        deadline = time.monotonic() + METRICS_LAG_SECONDS
         while self.has_metrics:
             if not (self._advance() and self._latest):
                 raise ServerError(
                     f"{self.first.url}/metrics no longer counts as one vLLM does: the server was "
                     "restarted, or a router hands the scrapes to several"
                 )
-            if is_settled(self._latest) or time.monotonic() > deadline:
+            if is_current(self._latest) or time.monotonic() > deadline:
                 break
             time.sleep(0.05)
         return self._latest

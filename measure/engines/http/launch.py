@@ -22,18 +22,21 @@ from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.backend import Run
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.config import PATIENT_STALL_SECONDS, DeploymentConfig, StrategyChoice
+from kvfill.measure.config import PATIENT_STALL_SECONDS, DeploymentConfig
+from kvfill.measure.config_types import StrategyChoice
+from kvfill.measure.engines.caveats import Announcer
 from kvfill.measure.engines.flags import EngineFlags, cause_of
-from kvfill.measure.engines.gpu_power import Cards, mark_load
+from kvfill.measure.engines.gpu_power import Gpus, mark_load
 from kvfill.measure.engines.graphs import Graphs
 from kvfill.measure.engines.http import connector
 from kvfill.measure.engines.http.backend import Server
 from kvfill.measure.engines.http.client import Client, ServerError
+from kvfill.measure.engines.options import split_options
 from kvfill.measure.engines.process import keeper
 from kvfill.measure.engines.provenance import describe_engine, engine_info
 from kvfill.measure.engines.recipe_connector import own_transfer_config
-from kvfill.measure.engines.serve_flags import SERVER_FLAGS, split_options
-from kvfill.measure.progress import Announcer, OnProgress, Progress
+from kvfill.measure.engines.serve_flags import SERVER_FLAGS
+from kvfill.measure.progress import OnProgress, Progress
 from kvfill.text import counted
 
 HOST = "127.0.0.1"
@@ -71,12 +74,12 @@ class LaunchedServer(Server):
         workers = [each.worker for each in connector.read_notes(notes) if each.worker]
         self.workers_per_rank = config.parallel_config.world_size
         self.provenance = describe_engine(config, flags, self.info, workers, self.kv_cache_tokens)
-        self._cards = Cards(worker.uuid for worker in workers)
+        self._gpus = Gpus(worker.uuid for worker in workers)
         limits = [worker.graph_limit for worker in workers]
         self._graphs = Graphs(limits, config.parallel_config, flags.graph_flag)
 
     def run(self, prompts: Iterable[list[int]], output_len: int) -> Run:
-        with self._cards.watched() as readings:
+        with self._gpus.watched() as readings:
             run = super().run(prompts, output_len)
         mark_load(run, readings)
         self._graphs.mark(run)

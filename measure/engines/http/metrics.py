@@ -17,19 +17,19 @@ WANTED = (
 COUNTERS = ("generation_tokens", "inter_token_latency_seconds_sum")
 
 
-class Sample(NamedTuple):
+class MetricSample(NamedTuple):
     front_end: int
     name: str  # without `vllm:` and `_total`
     labels: dict[str, str]
     value: float
 
 
-def _samples_of(text: bytes, front_end: int) -> list[Sample]:
+def _samples_of(text: bytes, front_end: int) -> list[MetricSample]:
     starts = tuple(f"vllm:{name}" for name in WANTED)
     lines = [line for line in text.decode(errors="replace").split("\n") if line.startswith(starts)]
     try:
         return [
-            Sample(
+            MetricSample(
                 front_end,
                 name.removeprefix("vllm:").removesuffix("_total"),
                 labels | {"engine": f"{front_end}/{labels.get('engine')}"},
@@ -93,7 +93,7 @@ class Metrics:
         return next((s.labels for s in self._samples if s.name == "cache_config_info"), {})
 
 
-def _with(samples: list[Sample]) -> Metrics:
+def _with(samples: list[MetricSample]) -> Metrics:
     metrics = Metrics()
     metrics._samples = samples
     return metrics

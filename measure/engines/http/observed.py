@@ -1,4 +1,4 @@
-"""What receipts, metrics and the client's own clock say of one batch."""
+"""What receipts, metrics and the client's own clock say of a load."""
 
 import itertools
 import math
@@ -7,23 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from kvfill.measure.backend import DraftEvent, Run, Timeline
+from kvfill.measure.backend import Timeline
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.engines.http.answers import Answer, Arrival
 from kvfill.measure.engines.http.caveats import ServerKind
+from kvfill.measure.engines.http.load import LoadGenerator
 from kvfill.measure.engines.http.metrics import Metrics
-from kvfill.measure.engines.http.ranks import lengths_by_rank
-from kvfill.measure.engines.http.streams import Streams
-from kvfill.measure.results.timer import Window, steady_window
+from kvfill.measure.results.timer import Gaps
 
 # Chunks that follow each other within this share of a token's mean time were held back together.
 BURST = 0.05
 # The client is the bottleneck beyond this share of its time, or with this share of chunks late.
 BUSY, LATE = 0.9, 0.01
-# How much slower or fuller than another one request or rank may be.
-UNEVEN = 1.15
-# How far contexts may grow before the timing starts.
-GROWTH = 0.1
+# A request goes on for up to this long after a hang-up. Tokens beyond that are another client's.
+ABORT_SECONDS, FOREIGN = 1.0, 0.02
 # vLLM observes this for each request in each step after its first, by the engine core's clock.
 STEP_SECONDS = "inter_token_latency_seconds"
 
@@ -96,95 +93,77 @@ def without_bursts(stream: Sequence[Arrival]) -> list[Arrival]:
     return merged
 
 
+def mean_gap(stream: Sequence[Arrival]) -> float:
+    chunks = sum(each.num_chunks for each in stream[1:])
+    return (stream[-1].time - stream[0].time) / chunks if chunks else math.inf
+
+
 class Observed:
     """`before` and `after` are the server's metrics, which may be empty."""
 
     def __init__(
-        self,
-        streams: Streams,
-        answers: Sequence[Answer],
-        lengths: Sequence[int],
-        before: Metrics,
-        after: Metrics,
+        self, load: LoadGenerator, answers: Sequence[Answer], before: Metrics, after: Metrics
     ) -> None:
-        self._streams, self._answers, self._lengths = streams, answers, lengths
-        self._before, self._counted = before, after.since(before)
-        self._at_start, self._at_end = (Metrics(*texts) for texts in streams.scrapes or [[], []])
-        self._arrivals = [without_bursts(answer.arrivals) for answer in answers]
-        self.accounts = Accounts(answers, lengths, self._counted)
-        _, num_tokens, num_chunks = np.array(list(itertools.chain(*self._arrivals))).sum(axis=0)
-        self._foreign_tokens = max(0, int(self._counted.total("generation_tokens") - num_tokens))
-        steps_per_chunk = None
-        if after.num_speculative_tokens:
-            steps = self._counted.total(f"{STEP_SECONDS}_count") + len(lengths)
-            steps_per_chunk = 1.0 if self._foreign_tokens else max(1.0, steps / num_chunks)
-        timeline = timeline_of(self._arrivals, steps_per_chunk, self.accounts.preemptions > 0)
-        self._timeline = timeline._replace(not_before=streams.scraped_at)
-        self._window = steady_window(self._timeline, len(lengths))
-
-    @property
-    def timed_tokens(self) -> int:
-        """The fewest that a request got while all were decoding."""
-        window = self._window
-        return int(window.of_each_request(window.num_tokens).min()) if window else 0
-
-    def to_run(self, num_workers: int, output_len: int) -> Run:
-        run = Run(
-            token_ids=[answer.token_ids for answer in self._answers],
-            timeline=self._timeline,
-            sent_at=self._streams.began_at,
-            prefilled_tokens=self.accounts.prefilled_tokens,
-            preemptions=self.accounts.preemptions,
-            fidelities=self.accounts.fidelities,
-            fill_ms=self.accounts.fill_ms(num_workers),
+        self.load, self.answers, self.before, self.counted = (
+            load,
+            answers,
+            before,
+            after.since(before),
         )
-        if window := self._window:
-            run.caveats = list(self._caveats(window, output_len))
-            # The metrics count drafts over the whole run, and not by the step.
-            drafted = int(self._counted.total("spec_decode_num_draft_tokens"))
-            accepted = int(self._counted.total("spec_decode_num_accepted_tokens"))
-            run.drafts = [DraftEvent(window.end, drafted, accepted)]
-            within = self._at_end.since(self._at_start)
-            if (steps := within.total(f"{STEP_SECONDS}_count")) > 0:
-                run.engine_step_ms = 1000 * within.total(f"{STEP_SECONDS}_sum") / steps
-            usages = list(self._at_start.by("engine", "kv_cache_usage_perc").values())
-            # A batch that ended before the answer came has already freed its blocks.
-            if usages and self._at_start.num_requests >= len(self._lengths):
-                run.cache_usage = float(np.mean(usages))
-        return run
+        self.lengths = [request.prompt_len for request in load.requests]
+        self.streams = [without_bursts(each.arrivals) if each.arrivals else [] for each in answers]
+        self.scraped = [Metrics(*scrape.texts) for scrape in load.scrapes]
+        ended = np.flatnonzero(load.finished)
+        self.of_ended = self.accounts = Accounts(
+            [answers[index] for index in ended],
+            [self.lengths[index] for index in ended],
+            self.counted,
+        )
+        # Only a request that ended has a receipt, and only the metrics know of the others.
+        of_all = Accounts([], self.lengths, self.counted)
+        if (
+            len(ended) < len(answers)
+            and self.counted
+            and (of_all.has_connector or not self.of_ended.receipts)
+        ):
+            self.accounts = of_all
+        _, tokens, chunks = np.array([(0, 0, 0), *itertools.chain(*self.streams)]).sum(axis=0)
+        generated = self.counted.total("generation_tokens")
+        self.foreign_tokens = max(0, round(generated - tokens - self._unheard_tokens(tokens)))
+        self.steps_per_chunk = None  # without speculation
+        if after.num_speculative_tokens:
+            steps = self.counted.total(f"{STEP_SECONDS}_count") + sum(map(bool, self.streams))
+            self.steps_per_chunk = max(
+                1.0, tokens / max(1, chunks) / max(1, generated / max(1, steps))
+            )
 
-    def _caveats(self, window: Window, output_len: int) -> Iterator[Caveat]:
-        batch = len(self._lengths)
-        others = max(self._before.num_requests, self._at_start.num_requests - batch)
-        if others or self._foreign_tokens:
-            got = f", which got {self._foreign_tokens} tokens" if self._foreign_tokens else ""
+    def caveats(self, gaps: Gaps, others: int = 0, parts: int = 1) -> Iterator[Caveat]:
+        """`others` are foreign requests. The client must keep up in each of the `parts`."""
+        if others > 0 or self.before.num_requests or self.foreign_tokens:
+            got = f", which got {self.foreign_tokens} tokens" if self.foreign_tokens else ""
             yield ServerKind.FOREIGN_TRAFFIC(tokens=got)
-        elif imbalance := self._imbalance():
-            yield ServerKind.UNEVEN_RANKS(loads=imbalance)
-
-        steps = window.of_each_request(window.ms) / window.of_each_request(window.num_steps)
-        if steps.max() > UNEVEN * steps.min() and not window.is_bunched:
-            yield ServerKind.UNEVEN_PACE(least=steps.min(), most=steps.max())
-
-        arrivals = list(itertools.chain(*self._arrivals))
-        chunks = [each.num_chunks for each in arrivals if window.start < each.time <= window.end]
-        late = 1 - len(chunks) / sum(chunks)  # The client did not get these before the next one.
-        busy = self._streams.busy_share(window.start, window.end)
+        arrivals = itertools.chain(*self.streams)
+        chunks = [each.num_chunks for each in arrivals if gaps.start < each.time <= gaps.end]
+        # The client did not get these before the next one.
+        late = 1 - len(chunks) / sum(chunks) if chunks else 0.0
+        edges = np.linspace(gaps.start, gaps.end, parts + 1)
+        busy = max(itertools.starmap(self.load.busy_share, itertools.pairwise(edges)))
         if busy > BUSY or late > LATE:
             who = "client" if busy > BUSY else "client, or something between it and the engine,"
             yield ServerKind.SLOW_CLIENT(who=who, busy=busy, late=late)
-        elif window.is_bunched:
+        elif gaps.is_bunched:
             yield ServerKind.BUNCHED_TOKENS()
 
-        grown = sum(each.num_tokens for each in arrivals if each.time <= window.start) / batch
-        if grown > max(output_len, GROWTH * sum(self._lengths) / batch):
-            yield ServerKind.CONTEXTS_GREW(tokens=grown)
+    def _unheard_tokens(self, heard: float) -> float:
+        """The most of our own that the server can have counted, and the client not."""
+        uncounted = sum(answer.uncounted for answer in self.answers)
+        cut = np.count_nonzero(~self.load.finished)
+        if not cut:
+            return uncounted
+        quickest = min(map(mean_gap, filter(None, self.streams)), default=math.inf)
+        return float(uncounted + heard * FOREIGN + cut * (1 + ABORT_SECONDS / quickest))
 
-    def _imbalance(self) -> str | None:
-        counts = self._counted.by("engine", "request_success")
-        if len(counts) > 1 and max(counts.values()) > min(counts.values()):
-            return f"served {', '.join(f'{count:g}' for count in counts.values())} requests"
-        loads = [sum(each) for each in lengths_by_rank(self._lengths, self._before.num_ranks)]
-        if max(loads) > UNEVEN * min(loads):
-            return f"hold from {min(loads)} to {max(loads)} tokens"
-        return None
+
+def engine_step_ms(risen: Metrics) -> float | None:
+    steps = risen.total(f"{STEP_SECONDS}_count")
+    return 1000 * risen.total(f"{STEP_SECONDS}_sum") / steps if steps > 0 else None

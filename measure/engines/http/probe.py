@@ -6,20 +6,21 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kvfill.measure.caveats import Caveat
+from kvfill.measure.engines.http.answers import read_answers
 from kvfill.measure.engines.http.caveats import ServerKind
 from kvfill.measure.engines.http.client import COMPLETIONS, Client, ServerError
-from kvfill.measure.engines.http.front_ends import SETTLE_SECONDS, FrontEnds
+from kvfill.measure.engines.http.front_ends import METRICS_LAG_SECONDS, FrontEnds
+from kvfill.measure.engines.http.load import LoadGenerator, to_the_end
 from kvfill.measure.engines.http.metrics import Metrics
 from kvfill.measure.engines.http.observed import Accounts
 from kvfill.measure.engines.http.requests import Bodies, prompt_text
-from kvfill.measure.engines.http.streams import Streams
 from kvfill.measure.inputs.workload import random_prompts
 
 SMALLEST_VOCABULARY = 64
 PROBE_REQUESTS, PROBE_TOKENS = 8, 8
 
 
-class Probe(NamedTuple):
+class ServerFacts(NamedTuple):
     accounts: Accounts
     strategy: str | None  # as a receipt names it
     fingerprint: str
@@ -28,7 +29,7 @@ class Probe(NamedTuple):
     caveats: list[Caveat]
 
 
-def probe(front_ends: FrontEnds, bodies: Bodies) -> Probe:
+def probe(front_ends: FrontEnds, bodies: Bodies) -> ServerFacts:
     client, before = front_ends.first, front_ends.agreed_metrics()
     lengths = [2 * PROBE_TOKENS] * max(PROBE_REQUESTS, len(front_ends.routes))
     texts = list(map(prompt_text, random_prompts(SMALLEST_VOCABULARY, lengths, (0,))))
@@ -36,7 +37,9 @@ def probe(front_ends: FrontEnds, bodies: Bodies) -> Probe:
     # ones could be the padding at its end, so these are greedy.
     fields = bodies.streaming(PROBE_TOKENS, True) | {"return_token_ids": True, "temperature": 0}
     requests = bodies.batch(fields, texts, lengths, front_ends.routes)
-    answers = Streams(front_ends, requests, together=False).run(PROBE_TOKENS)
+    load = LoadGenerator(front_ends, requests)
+    load.run(to_the_end)
+    answers = read_answers(load)
     receipt = _repeat_one_token(client, bodies)
 
     after = _counting(front_ends, before, len(lengths) * PROBE_TOKENS)
@@ -49,7 +52,7 @@ def probe(front_ends: FrontEnds, bodies: Bodies) -> Probe:
     accounts = Accounts(answers, lengths, after.since(before) if after and before else after)
     receipt = next(iter(accounts.receipts), receipt)
     highest = max(token for each in answers for token in (*each.token_ids, SMALLEST_VOCABULARY))
-    return Probe(
+    return ServerFacts(
         accounts=accounts,
         strategy=client.quote(receipt.get("strategy")) if receipt else None,
         fingerprint=client.quote(answers[0].fingerprint or "none"),
@@ -75,7 +78,7 @@ def _repeat_one_token(client: Client, bodies: Bodies) -> Mapping[str, Any] | Non
 
 def _counting(front_ends: FrontEnds, before: Metrics | None, num_tokens: int) -> Metrics:
     """The metrics, if every scrape is of the same servers and they have counted these tokens."""
-    deadline = time.monotonic() + SETTLE_SECONDS
+    deadline = time.monotonic() + METRICS_LAG_SECONDS
     while before is not None and (after := front_ends.agreed_metrics()):
         if after.since(before).total("generation_tokens") >= num_tokens:
             return after

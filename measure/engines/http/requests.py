@@ -4,10 +4,11 @@ import itertools
 import json
 import secrets
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from kvfill.measure.engines.http.front_ends import Route
+from kvfill.measure.engines.http.load import Request
 from kvfill.measure.engines.http.ranks import spread
-from kvfill.measure.engines.http.streams import Request
 
 
 def prompt_text(prompt: list[int]) -> bytes:
@@ -33,10 +34,18 @@ class Bodies:
         options = {"include_usage": True, "continuous_usage_stats": counts_each_chunk}
         return self.fields(max_tokens) | {"stream": True, "stream_options": options}
 
-    def request(self, fields: Mapping[str, object], prompt: bytes, route: Route) -> Request:
+    def request(
+        self, fields: Mapping[str, Any], prompt: bytes, length: int, route: Route
+    ) -> Request:
         """It has a salt of its own, unless `fields` names one."""
         opening = json.dumps({"cache_salt": self.new_salt(), **fields})[:-1] + ', "prompt": '
-        return Request(route.client, [opening.encode(), prompt, b"}"], route.headers)
+        return Request(
+            route.client,
+            [opening.encode(), prompt, b"}"],
+            route.headers,
+            length,
+            fields["max_tokens"],
+        )
 
     def batch(
         self,
@@ -47,6 +56,6 @@ class Bodies:
     ) -> list[Request]:
         ranks = spread(lengths, len(routes))
         return [
-            self.request(fields, prompt, routes[rank])
-            for prompt, rank in zip(prompts, ranks, strict=True)
+            self.request(fields, prompt, length, routes[rank])
+            for prompt, length, rank in zip(prompts, lengths, ranks, strict=True)
         ]

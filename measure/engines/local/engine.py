@@ -5,12 +5,11 @@ A server's front end processes the outputs in another process, so here that is n
 
 from __future__ import annotations
 
-import gc
 import itertools
 import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
@@ -31,21 +30,19 @@ from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.backend import BatchShape, Run
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.engines.compat import (
-    engine_core_of,
-    kernels_already_registered,
-    logprobs_of,
-    mend_cpu_rejection_sampler,
-)
+from kvfill.measure.engines.caveats import Announcer
+from kvfill.measure.engines.compat import engine_core_of, logprobs_of, mend_cpu_rejection_sampler
 from kvfill.measure.engines.flags import EngineFlags, cause_of
-from kvfill.measure.engines.gpu_power import Cards
+from kvfill.measure.engines.gpu_power import Gpus
 from kvfill.measure.engines.graphs import Graphs
-from kvfill.measure.engines.local import step_timer
+from kvfill.measure.engines.local import hooks
 from kvfill.measure.engines.local.capacity import Capacity
+from kvfill.measure.engines.local.hooks import Hook
 from kvfill.measure.engines.local.step_log import StepLog
+from kvfill.measure.engines.local.step_timer import StepTimer
 from kvfill.measure.engines.provenance import describe_engine, describe_worker, engine_info
 from kvfill.measure.engines.recipe_connector import own_transfer_config
-from kvfill.measure.progress import Announcer, OnProgress, Progress
+from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import Provenance
 
 if TYPE_CHECKING:
@@ -78,15 +75,11 @@ class InProcessEngine:
         flags.args.disable_log_stats = False
         flags.args.cudagraph_metrics = True  # Each step then tells whether it ran in a graph.
         self.sampling = GREEDY  # of `run`
-        self._flags, self._first_strategy = flags, strategy
+        self._flags = flags
         self._announcer = Announcer(warnings, on_progress)
         self._serial = itertools.count()
-        self._start()
-
-    def _start(self) -> None:
-        flags = self._flags
         module = OwnEngineConnector.__module__
-        transfer = own_transfer_config(flags.replaced_transfer, module, self._first_strategy)
+        transfer = own_transfer_config(flags.replaced_transfer, module, strategy)
         flags.args.kv_transfer_config = KVTransferConfig(**transfer)
         # With the defaults of `vllm serve`.
         self._llm = LLMEngine.from_engine_args(flags.args, UsageContext.OPENAI_API_SERVER)
@@ -103,7 +96,7 @@ class InProcessEngine:
         self._capacity = Capacity(self.scheduler)
         self.on_workers(lambda worker: mend_cpu_rejection_sampler())
         self._workers = self.on_workers(describe_worker)
-        self._cards = Cards(worker.uuid for worker in self._workers)
+        self._gpus = Gpus(worker.uuid for worker in self._workers)
         limits = [worker.graph_limit for worker in self._workers]
         self._graphs = Graphs(limits, self.config.parallel_config, flags.graph_flag)
         self._rehearsed: set[int] = set()  # sizes of batch
@@ -112,24 +105,6 @@ class InProcessEngine:
     def is_in_mid_run(self) -> bool:
         return bool(self.scheduler.has_requests() or self._core.batch_queue)
 
-    def recover(self) -> None:
-        """Starts vLLM again if a failure has left it in the middle of a run, or killed a worker."""
-        if not (self.is_in_mid_run or getattr(self._core.model_executor, "is_failed", False)):
-            return
-        is_own_worker = self.config.parallel_config.distributed_executor_backend == "uni"
-        self.shutdown()
-        del self._core, self.scheduler, self.connector, self._capacity, self.config
-        self._llm = None
-        gc.collect()  # The new one needs the old one's memory.
-        try:
-            with kernels_already_registered() if is_own_worker else nullcontext():
-                self._start()
-        except Exception as error:
-            raise EngineError(
-                f"the engine did not start again after a failure: {cause_of(error)}. "
-                "With --strategy random, it makes no real KV"
-            ) from error
-
     def exceeded_limit(self, shape: BatchShape) -> str | None:
         return self._capacity.exceeded_limit(shape)
 
@@ -137,14 +112,24 @@ class InProcessEngine:
         self,
         prompts: Iterable[list[int]],
         output_len: int,
-        *,
         allowed_token_ids: list[int] | None = None,
-        on_steady: Callable[[bool], object] | None = None,
     ) -> Run:
-        """`on_steady` hears when the whole batch starts decoding, and when that ends."""
+        run, (steps, *_) = self.run_hooked(prompts, output_len, StepTimer, allowed_token_ids)
+        if self.config.parallel_config.pipeline_parallel_size == 1:  # A stage sees only its part.
+            run.device_steps = [step._replace(time=step.time - run.sent_at) for step in steps]
+        return run
+
+    def run_hooked(
+        self,
+        prompts: Iterable[list[int]],
+        output_len: int,
+        make_hook: Callable[[], Hook[Value]],
+        allowed_token_ids: list[int] | None = None,
+    ) -> tuple[Run, list[Value]]:
+        """Also what the hook found in each worker."""
         prompts = list(prompts)  # Making them is no part of the admission.
         self._rehearse_sampling(prompts)
-        self.on_workers(step_timer.start_timing)
+        self.on_workers(hooks.attach, make_hook)
         started = perf_counter()
         requests, early_steps = self._admit(prompts, output_len, allowed_token_ids)
         log, was_steady, reading = StepLog(requests), False, None
@@ -152,18 +137,16 @@ class InProcessEngine:
             log.add(perf_counter() - started, step)
             if log.is_steady != was_steady:
                 was_steady = log.is_steady
-                if not was_steady:  # No later step is timed, and the card is still under load.
-                    reading = self._cards.read()
-                if on_steady:
-                    on_steady(was_steady)
-        steps = self.on_workers(step_timer.stop_timing)[0]
+                if not was_steady:  # No later step is timed, and the GPU is still under load.
+                    reading = self._gpus.read()
+                if make_hook is not StepTimer:  # A timed run has no call to the workers in it.
+                    self.on_workers(hooks.set_steady, was_steady)
+        found = self.on_workers(hooks.detach)
         run = log.to_run(self.config.parallel_config.world_size)
         run.sent_at = started
-        if self.config.parallel_config.pipeline_parallel_size == 1:  # A stage sees only its part.
-            run.device_steps = [step._replace(time=step.time - started) for step in steps]
         run.clock_mhz, run.power_w = reading or (None, None)
         self._graphs.mark(run)
-        return run
+        return run, found
 
     def continue_texts(
         self, openings: Sequence[list[int]], length: int, seeds: range, on_progress: OnProgress
@@ -242,8 +225,7 @@ class InProcessEngine:
         return [reply.result() for reply in replies]
 
     def shutdown(self) -> None:
-        if self._llm:
-            self._llm.engine_core.shutdown()
+        self._llm.engine_core.shutdown()
 
     def _admit(
         self, prompts: Sequence[list[int]], output_len: int, allowed_token_ids: list[int] | None

@@ -1,0 +1,2 @@
+plain:
+few: --max-num-seqs 2
