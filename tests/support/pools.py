@@ -87,11 +87,11 @@ class VirtualPool:
     num_front_ends, caches_prefixes = 1, False
 
     def size(self, monkeypatch, prompts, on_progress=ignore, **settings):
-        monkeypatch.setattr(job, "deployment_of", lambda *_: self)
+        monkeypatch.setattr(job, "deployment_of", lambda *_, **__: self)
         return job.run_size(SizeConfig(prompts=prompts, **settings), on_progress)
 
     def sizer(self, monkeypatch, prompts, **settings):
-        monkeypatch.setattr(job, "deployment_of", lambda *_: self)
+        monkeypatch.setattr(job, "deployment_of", lambda *_, **__: self)
         return job.sizer_of(SizeConfig(prompts=prompts, **settings), ignore)
 
     def tokenize(self, entries):
