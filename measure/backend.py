@@ -84,6 +84,7 @@ class Run:
     cuda_graph: bool | None = None  # whether its steps ran in a CUDA graph
     power_w: float | None = None  # of one GPU, while it decoded
     clock_mhz: float | None = None
+    client_was_slow: bool = False  # so its times are not the server's
     caveats: list[Caveat] = field(default_factory=list)  # of the point that it is a run of
 
 
@@ -99,8 +100,6 @@ class CacheReading(NamedTuple):
     """The share of the KV cache in use."""
 
     time: float
-    seconds: float  # that it took to ask
-    usage: float
     fullest: float  # of the ranks
 
 
@@ -121,6 +120,8 @@ class Replay:
     readings: list[CacheReading] = field(default_factory=list)
     fill_share: float | None = None  # of a worker's time
     engine_step_ms: float | None = None
+    refused: list[int] = field(default_factory=list)  # The server had no room in its queue.
+    client_was_slow: bool = False
     caveats: list[Caveat] = field(default_factory=list)
 
 
@@ -160,8 +161,13 @@ class TrafficBackend(Backend, Protocol):
     @property
     def caches_prefixes(self) -> bool: ...
 
-    def play(self, schedule: Iterable[Scheduled], lead: float, until: float) -> Replay:
-        """No request waits for the server. Timing starts at `lead`, and at `until` it hangs up."""
+    def play(
+        self, schedule: Iterable[Scheduled], lead: float, until: float, read_at: float
+    ) -> Replay:
+        """No request waits for the server. Timing starts at `lead`, and at `until` it hangs up.
+
+        In between, the cache's use is read only at `read_at`.
+        """
 
 
 def largest_passing(passes: Callable[[int], bool], most: int) -> int:

@@ -40,6 +40,7 @@ ALLOWED = {
     "measure/engines": (*MEASURE, "vllm", "torch", "kvfill.core"),
     "measure/explain": (*MEASURE, "vllm", "torch", "matplotlib", "kvfill.core"),
     "measure/comparison": (*JOBS, "vllm", "torch", "matplotlib"),
+    "measure/compiled.py": ("numba", "llvmlite"),
     "measure/sweep": (*MEASURE, "matplotlib"),
     "measure/sizing": (*MEASURE, "matplotlib"),
     "measure/fills": (*JOBS, "vllm", "platformdirs"),
@@ -60,6 +61,7 @@ MEASURE_ORDER = [
     *("for_cli", "__init__", "api", "configurations", "commands"),
     *("comparison", "sizing", "sweep", "explain", "deployments", "fills", "engines", "inputs"),
     *("progress", "results", "backend", "config", "prompt_options", "config_types", "caveats"),
+    "compiled",
 ]
 COMMANDS = {"comparison", "sizing", "sweep"}
 FILES = sorted(

@@ -1,4 +1,4 @@
-"""Find how many replicas hold a trace's busiest minute, and what their tokens cost."""
+"""Find how many replicas a trace needs, and what they cost."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -12,5 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    if not any(result.replicas for result in measured(measure.size, measure.SizeConfig, args)):
-        raise KVFillError("no number of replicas holds this traffic")
+    results = measured(measure.size, measure.SizeConfig, args)
+    if not any(result.replicas for result in results):
+        pool = "the pool does not hold" if args.replicas else "no number of replicas holds"
+        raise KVFillError(f"{pool} this traffic")

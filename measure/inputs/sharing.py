@@ -1,12 +1,13 @@
 """Which requests of a trace begin alike, and prompts that do so too."""
 
-import bisect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvfill.measure.inputs.arrivals import NO_TURN, Arrivals, arrivals_of, previous_turns
+from kvfill.measure.inputs.prefixes import Prefixes, prefixes_held
 from kvfill.measure.inputs.trace_table import Ints, Trace
 
 Tokens: TypeAlias = NDArray[np.int32]
@@ -23,29 +24,25 @@ class Sharing(NamedTuple):
 
 
 def sharing_of(trace: Trace) -> Sharing:
-    """By block IDs and by sessions, in the order of the trace's requests."""
-    lengths = trace.requests["prompt_len"]
-    sharing = Sharing(np.full(len(trace), NO_PARENT), np.zeros(len(trace), np.int64))
-    most_ids = int(trace.requests["num_ids"].max(initial=0))
-    weights = np.random.default_rng(0).integers(1 << 64, size=most_ids + 1, dtype=np.uint64)
-    owners: dict[int, int] = {}  # for the hash of each run of IDs, the first request that had it
-    latest_turns: dict[int, int] = {}
-    for index, row in enumerate(trace.requests.tolist()):
-        length, _, _, _, session, scope, first_id, num_ids, continues = row
+    """In the order of the trace's requests."""
+    arrivals, prefixes = arrivals_of(trace)
+    return sharing_among(arrivals, arrivals["prompt_len"], prefixes)
+
+
+def sharing_among(arrivals: Arrivals, lengths: Ints, prefixes: Prefixes) -> Sharing:
+    """By block IDs and by sessions. `lengths` are those of the trace's own prompts."""
+    sharing = Sharing(np.full(len(arrivals), NO_PARENT), np.zeros(len(arrivals), np.int64))
+    owners: dict[tuple[int, int], int] = {}  # for each prefix, the first request that had it
+    rows = arrivals[["prefix", "copy", "continues"]].tolist(), previous_turns(arrivals).tolist()
+    for index, ((prefix, copy, continues), before) in enumerate(zip(*rows, strict=True)):
         found = [(0, NO_PARENT)]
-        if num_ids and trace.block_size:
-            ids = np.append(np.uint64(scope), trace.block_ids[first_id : first_id + num_ids])
-            runs = np.cumsum((ids + np.uint64(1)) * weights[: len(ids)])[1:].tolist()
-            known = bisect.bisect_left(runs, True, key=lambda run: run not in owners)
-            if known:
-                parent = owners[runs[known - 1]]
-                found.append((min(known * trace.block_size, length, lengths[parent]), parent))
-            owners.update(dict.fromkeys(runs[known:], index))
-        before = latest_turns.get(session)
+        for key, tokens in prefixes_held(prefixes, prefix, copy):
+            if owners.setdefault(key, index) != index:
+                found.append((tokens, owners[key]))
+                break
         # A turn that is shorter than the one before has had its history cut or rewritten.
-        if continues and before is not None and lengths[before] <= length:
+        if continues and before != NO_TURN and lengths[before] <= lengths[index]:
             found.append((lengths[before], before))
-        latest_turns[session] = index
         sharing.tokens[index], sharing.parents[index] = max(found)
     return sharing
 

@@ -42,6 +42,11 @@ class SizeChange(Model):
     devices: tuple[int | None, int | None]
     requests_per_s_per_replica: tuple[float | None, float | None]
     cost_per_million_tokens: tuple[float | None, float | None]
+    # Of a given pool, over the requests that both had.
+    paired_requests: int | None = None
+    tpot_ms: tuple[float | None, float | None] = (None, None)
+    tpot_change: Change | None = None
+    preempted_share: tuple[float | None, float | None] = (None, None)
     over_limit: bool
 
 

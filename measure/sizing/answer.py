@@ -1,47 +1,42 @@
-"""What the trials come to: replicas, devices and cost."""
+"""What a number of replicas comes to: devices, the rates that were measured, and cost."""
 
-from collections.abc import Sequence
+from kvfill.measure.sizing.result import SizeResult, Trial
 
-from kvfill.measure.sizing.result import SizeProvenance, SizeResult, TrafficSummary, Trial
-from kvfill.measure.sizing.search import Outcomes, Setting, answer
-
-
-def outcomes_of(trials: Sequence[Trial]) -> Outcomes:
-    return [(Setting(t.replicas, t.traffic_multiple), t.passed) for t in trials if not t.void]
+HOURS_A_MONTH = 730
 
 
-def result_of(
-    trials: Sequence[Trial], traffic: TrafficSummary, provenance: SizeProvenance, complete: bool
-) -> SizeResult:
-    result = SizeResult(
-        complete=complete, trials=list(trials), traffic=traffic, provenance=provenance
-    )
-    outcomes = outcomes_of(trials)
-    if (replicas := answer(outcomes)) is None:
-        return result
-    # As shares of the window's traffic, which one replica got.
-    failed = [each.multiple / each.replicas for each, passed in outcomes if not passed]
-    too_much = min((share for share in failed if share > 1 / replicas), default=None)
-    headroom = max(
-        each.multiple
-        for each, passed in outcomes
-        if passed and each.replicas == replicas and each.multiple / replicas < (too_much or 1e9)
-    )
-    held, rate = headroom / replicas, traffic.window_requests_per_s
-    figures: dict[str, float | None] = {
-        "replicas": replicas,
-        "headroom": headroom,
-        "requests_per_s_per_replica": rate * held,
-        "requests_per_s_that_failed": too_much and rate * too_much,
-        "tokens_per_s_per_replica": traffic.window_tokens_per_s * held,
-    }
-    if devices := provenance.devices:
-        figures["devices"] = replicas * devices
-    if devices and provenance.price_per_gpu_hour:
-        # What a million seconds of one replica cost, which is a million tokens at one a second.
-        cost = devices * provenance.price_per_gpu_hour / 3600 * 1e6
-        figures["cost_per_million_tokens"] = cost * replicas / traffic.tokens_per_s
-        # A window of long contexts may have fewer tokens than the mean, which is held too.
-        most_tokens_per_s = max(traffic.window_tokens_per_s, traffic.tokens_per_s) * held
-        figures["cost_per_million_tokens_at_full_load"] = cost / most_tokens_per_s
+def answer_of(result: SizeResult, replicas: int) -> SizeResult:
+    provenance, counted = result.provenance, [trial for trial in result.trials if not trial.void]
+    passed = [trial for trial in counted if trial.passed and trial.replicas == replicas]
+    figures: dict[str, float | None] = {"replicas": replicas}
+    fullest = max(passed, key=lambda t: (t.traffic_multiple, t.tokens_per_s), default=None)
+    if fullest and fullest.tokens_per_s:
+        harder = [_load(t) for t in counted if not t.passed and _load(t) > _load(fullest)]
+        rate = fullest.requests_per_s or 0
+        figures |= {
+            "headroom": fullest.traffic_multiple,
+            "requests_per_s_per_replica": rate,
+            "requests_per_s_that_failed": rate * min(harder) / _load(fullest) if harder else None,
+            "tokens_per_s_per_replica": fullest.tokens_per_s,
+        }
+    if provenance.devices:
+        figures["devices"] = replicas * provenance.devices
+    if provenance.devices and provenance.price_per_gpu_hour:
+        an_hour = provenance.devices * provenance.price_per_gpu_hour  # of one replica
+        a_million_seconds = an_hour / 3600 * 1e6
+        tokens_per_s = figures.get("tokens_per_s_per_replica")
+        figures |= {
+            "cost_per_hour": replicas * an_hour,
+            "cost_per_month": replicas * an_hour * HOURS_A_MONTH,
+            "cost_per_million_tokens": replicas * a_million_seconds / result.traffic.tokens_per_s,
+            # A given pool was not tried at full load.
+            "cost_per_million_tokens_at_full_load": a_million_seconds / tokens_per_s
+            if tokens_per_s and not provenance.replicas
+            else None,
+        }
     return result.model_copy(update=figures)
+
+
+def _load(trial: Trial) -> float:
+    """The share of the traffic that one replica got."""
+    return trial.traffic_multiple / trial.replicas

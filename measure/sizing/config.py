@@ -8,10 +8,13 @@ from pydantic import Field
 from kvfill.measure.config import DeploymentConfig, FirstRequests
 from kvfill.measure.config_types import Flag, Length, Percentile, Positive
 from kvfill.measure.prompt_options import FILE_KINDS, PromptOptions
+from kvfill.measure.sizing.result import Router, Unit
+
+MOST_REPLICAS = 1 << 13
 
 
 class SizeConfig(PromptOptions, DeploymentConfig):
-    """The replicas that hold a trace's busiest window."""
+    """The fewest replicas that meet a target in every window of a trace."""
 
     model_config = DeploymentConfig.model_config
 
@@ -25,8 +28,29 @@ class SizeConfig(PromptOptions, DeploymentConfig):
         Percentile | None,
         Flag(
             "P",
-            "hold this percentile of the tokens to the target, such as 99 (default: their mean)",
+            "hold this percentile to the target, such as 99 (default: the mean)",
         ),
+    ] = None
+    percentile_of: Annotated[
+        Unit,
+        Flag(
+            "tokens|requests",
+            "hold the time of each token to the target, or each request's own TPOT, as `vllm bench "
+            "serve` reports it (default: tokens)",
+        ),
+    ] = "tokens"
+    router: Annotated[
+        Router,
+        Flag(
+            "NAME",
+            "how requests are spread over the replicas: least-loaded, round-robin or session-hash "
+            "(default: least-loaded)",
+            may_vary=True,
+        ),
+    ] = "least-loaded"
+    replicas: Annotated[
+        Annotated[int, Field(ge=1, le=MOST_REPLICAS)] | None,
+        Flag("N", "try this pool with no search, sending the same requests on every run"),
     ] = None
     rate: Annotated[
         Positive | None,
@@ -39,13 +63,13 @@ class SizeConfig(PromptOptions, DeploymentConfig):
     window: Annotated[
         float,
         Field(ge=0.1, allow_inf_nan=False),
-        Flag("SECONDS", "the length of the busiest stretch, which each trial replays"),
+        Flag("SECONDS", "the pool must meet the target in every stretch of this length"),
     ] = 60.0
     price_per_gpu_hour: Annotated[
         Positive | None,
         Flag(
             "PRICE",
-            "also give the cost of a million output tokens, in the same currency",
+            "also give the pool's cost, in the same currency",
             may_vary=True,
         ),
     ] = None

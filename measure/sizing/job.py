@@ -10,14 +10,18 @@ from kvfill.measure.backend import SEARCHED_BATCH, TrafficBackend
 from kvfill.measure.deployments.choice import deployment_of
 from kvfill.measure.inputs.files import read_prompt_file
 from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.sizing.calibration import OUTPUT_LEN
+from kvfill.measure.sizing.calibration import STEPS
 from kvfill.measure.sizing.config import SizeConfig
-from kvfill.measure.sizing.report import window_in_words
+from kvfill.measure.sizing.reading import read_requests_of
 from kvfill.measure.sizing.result import SizeProvenance, SizeResult
 from kvfill.measure.sizing.sizer import Sizer
-from kvfill.measure.sizing.traffic import Traffic, read_requests_of
+from kvfill.measure.sizing.traffic import Traffic, log_of
+from kvfill.measure.sizing.words import traffic_in_words
 
-SETTINGS = {"max_tpot_ms", "percentile", "rate", "window", "price_per_gpu_hour"}
+SETTINGS = {
+    *("max_tpot_ms", "percentile", "percentile_of", "router", "replicas"),
+    *("rate", "window", "price_per_gpu_hour"),
+}
 
 
 def run_size(config: SizeConfig, on_progress: OnProgress) -> SizeResult:
@@ -33,23 +37,24 @@ def sizer_of(config: SizeConfig, on_progress: OnProgress) -> Iterator[Sizer]:
     file = read_prompt_file(Path(config.prompts), config, config.count)
     # A trace needs no tokenizer, so its faults show before vLLM is imported or a server is asked.
     deployment = None if file.is_trace else deployment_of(config, on_progress, for_traffic=True)
-    trace = read_requests_of(file, config, deployment.tokenize if deployment else None, say)
-    traffic = Traffic(trace, config)
+    tokenize = deployment.tokenize if deployment else None
+    log = log_of(read_requests_of(file, config, tokenize, say), config)
+    traffic = Traffic(log, config)
     deployment = deployment or deployment_of(config, on_progress, for_traffic=True)
     largest_batch = min(traffic.summary.peak_requests, SEARCHED_BATCH)
     with deployment.open(largest_batch) as (backend, fill, described):
         if config.price_per_gpu_hour and not described.devices:
             raise KVFillError("a cost needs the number of the server's GPUs: give --devices")
-        longest = (trace.requests["prompt_len"] + trace.requests["output_len"]).max()
+        longest = (log.arrivals["prompt_len"] + log.arrivals["output_len"]).max()
         if longest > backend.info.max_model_len:
-            traffic = Traffic(trace, config, backend.info.max_model_len)
-        say(window_in_words(traffic.summary))
+            traffic = Traffic(log, config, backend.info.max_model_len)
+        say(traffic_in_words(traffic.summary))
         provenance = SizeProvenance(
             **described.model_dump(),
             **config.model_dump(include=SETTINGS),
             strategy=fill.description,
             strategy_reason=fill.reason,
-            prompts=trace.name,
+            prompts=log.name,
         )
-        workload = fill.workload(backend.info, OUTPUT_LEN)
+        workload = fill.workload(backend.info, STEPS * (1 + backend.info.num_speculative_tokens))
         yield Sizer(cast(TrafficBackend, backend), workload, traffic, provenance, on_progress)

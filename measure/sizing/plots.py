@@ -1,16 +1,20 @@
-"""The trace over time, and how each trial went."""
+"""The pool over the whole trace, the next questions, and how each trial went."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
 from kvfill.measure.results.canvas import new_axes
-from kvfill.measure.sizing.result import Moment, SizeResult, TrafficSummary, Trial
+from kvfill.measure.sizing.result import Estimates, Moment, SizeResult, TrafficSummary, Trial
+from kvfill.measure.sizing.words import statistic_of
 from kvfill.text import counted
 
 # Each unit of time, its seconds, and the longest trace that is drawn in it.
 UNITS = (("seconds", 1, 600), ("minutes", 60, 3 * 3600), ("hours", 3600, float("inf")))
+NONE = float("nan")
 
 
 class Curve(NamedTuple):
@@ -20,58 +24,147 @@ class Curve(NamedTuple):
     floor: float = 0  # It is drawn only if it rises above this.
 
 
-TPOT = Curve("The mean time for a token in each trial", "ms", lambda moment: moment.tpot_ms)
 CURVES = (
-    TPOT,
-    Curve("Requests that decode", "requests", lambda moment: moment.decoding),
+    Curve("Measured: requests that decode", "requests", lambda moment: moment.decoding),
     # One that has just been sent is no queue.
-    Curve("Requests that wait for their first token", "requests", lambda m: m.waiting, floor=1),
+    Curve("Measured: requests that wait", "requests", lambda moment: moment.waiting, floor=1),
     Curve(
-        "The KV cache in use",
+        "The KV cache in use in each trial",
         "percent",
         lambda moment: None if moment.cache_usage is None else 100 * moment.cache_usage,
     ),
 )
 
 
-def traffic_plot(traffic: TrafficSummary) -> dict[str, Axes]:
-    name, unit = next((name, unit) for name, unit, most in UNITS if traffic.seconds <= most)
-    axes = new_axes(f"{name} into the trace", "load, in thousands of context tokens")
-    for label, loads, alpha in (("peak", traffic.peak_loads, 0.3), ("mean", traffic.mean_loads, 1)):
-        edges = [traffic.seconds / unit * n / max(1, len(loads)) for n in range(len(loads) + 1)]
-        values = [load / 1000 for load in loads]
-        axes.stairs(values, edges, fill=True, color="C0", alpha=alpha, label=label)
-    start, stop = traffic.window_start_s, traffic.window_start_s + traffic.window_s
-    # Its edge keeps a minute of a week in sight.
-    axes.axvspan(start / unit, stop / unit, color="#ffcc99", lw=1.5, zorder=0.5, label="window")
-    axes.legend(fontsize="small")
-    return {"The trace's load on a decoder, and its busiest window": axes}
-
-
-def trial_plots(result: SizeResult) -> dict[str, Axes]:
-    plots = {}
-    for curve in CURVES:
-        moments = (moment for trial in result.trials for moment in trial.moments)
-        if all((curve.value(moment) or 0) <= curve.floor for moment in moments):
-            continue
-        axes = plots[curve.caption] = new_axes("seconds into the window", curve.label)
-        for number, trial in enumerate(result.trials, 1):
-            values = [curve.value(moment) for moment in trial.moments]
-            axes.plot(
-                [moment.time_s for moment in trial.moments],
-                [float("nan") if value is None else value for value in values],
-                linestyle="-" if trial.passed else "--",
-                label=_name(number, trial),
-            )
-        if curve is TPOT:
-            axes.axhline(result.provenance.max_tpot_ms, color="0.3", linestyle=":", label="target")
-        axes.set_ylim(bottom=0)
-        axes.locator_params("y", integer=True)
-        axes.legend(fontsize="small")
+def plots_of(result: SizeResult) -> dict[str, Axes]:
+    estimates, name, plots = result.estimates, statistic_of(result.provenance), {}
+    if estimates:
+        plots[f"Estimated: the pool's {name} in its windows"] = _pool_plot(result, estimates)
+    if result.trials:
+        plots[f"Measured: each trial's {name}"] = _trials_plot(result)
+    if estimates and len(estimates.by_hour) > 1:
+        plots["Estimated: replicas for each hour"] = _hours_plot(result.traffic, estimates)
+    if estimates and estimates.by_target:
+        what = "cost" if result.cost_per_hour else "replicas"
+        plots[f"Estimated: the {what} against the target"] = _targets_plot(result, estimates)
+    plots["The trace's load on a decoder, and its hardest window"] = _load_plot(result.traffic)
+    moments = [moment for trial in result.trials for moment in trial.moments]
+    held = Curve(f"Measured: the {name} in the course of each trial", "ms", lambda m: m.held_ms)
+    for curve in (held, *CURVES):
+        if any((curve.value(moment) or 0) > curve.floor for moment in moments):
+            plots[curve.caption] = _curves_plot(result, curve, curve is held)
     return plots
 
 
-def _name(number: int, trial: Trial) -> str:
-    more = f", x{trial.traffic_multiple:.3g}" if trial.traffic_multiple != 1 else ""
-    outcome = " (void)" if trial.void else "" if trial.passed else " (failed)"
-    return f"{number}: {counted(trial.replicas, 'replica')}{more}{outcome}"
+def _over_the_trace(traffic: TrafficSummary, label: str) -> tuple[Axes, Callable[[float], float]]:
+    """The axes, and where on them a time of the trace lies."""
+    began = traffic.began_at
+    if began is None:
+        name, unit = next((name, unit) for name, unit, most in UNITS if traffic.seconds <= most)
+        return new_axes(f"{name} into the trace", label), lambda seconds: seconds / unit
+    axes, locator = new_axes(began.tzname() or "", label), AutoDateLocator(maxticks=7)  # type: ignore[no-untyped-call]
+    axes.xaxis.set_major_locator(locator)
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+    zero = float(date2num(began.replace(tzinfo=None)))  # type: ignore[no-untyped-call]
+    return axes, lambda seconds: zero + timedelta(seconds=seconds) / timedelta(days=1)
+
+
+def _edges(traffic: TrafficSummary, values: Sequence[Any]) -> list[float]:
+    return [traffic.seconds * at / max(1, len(values)) for at in range(len(values) + 1)]
+
+
+def _finished(axes: Axes, target_ms: float | None = None) -> Axes:
+    if target_ms:
+        axes.axhline(target_ms, color="0.3", linestyle=":", label="target")
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+    axes.locator_params("y", integer=True)
+    if axes.get_legend_handles_labels()[1]:
+        axes.legend(fontsize="small")
+    return axes
+
+
+def _pool_plot(result: SizeResult, estimates: Estimates) -> Axes:
+    axes, place = _over_the_trace(result.traffic, "ms")
+    for pool, color in ((estimates.one_replica_down, "C1"), (estimates.pool, "C0")):
+        if pool:
+            edges = _edges(result.traffic, pool.each_held_ms)
+            known = [(at, ms) for at, ms in zip(edges, pool.each_held_ms, strict=False) if ms]
+            times, values = [place(at) for at, _ in known], [ms for _, ms in known]
+            axes.plot(times, values, ".", color=color, label=counted(pool.replicas, "replica"))
+    axes.set_xlim(place(0), place(result.traffic.seconds))
+    return _finished(axes, result.provenance.max_tpot_ms)
+
+
+def _trials_plot(result: SizeResult) -> Axes:
+    """A trial that failed by something other than its time says so."""
+    axes, trials = new_axes("trial, and its replicas", "ms"), result.trials
+    colors = ["0.75" if trial.void else "C0" if trial.passed else "C3" for trial in trials]
+    bars = axes.bar(range(len(trials)), [trial.held_ms or 0 for trial in trials], 0.6, color=colors)
+    outcomes = ["void" if t.void else "\n".join(t.failures) or "passed" for t in trials]
+    axes.bar_label(bars, outcomes, label_type="center", color="white", fontsize="small")
+    if any(trial.forecast_ms for trial in trials):
+        axes.plot([trial.forecast_ms or NONE for trial in trials], "kD", ms=5, label="forecast")
+    names = [
+        f"{number}\n{_pool_of(trial, str(trial.replicas))}"
+        for number, trial in enumerate(trials, 1)
+    ]
+    axes.set_xticks(range(len(trials)), names)
+    axes.set_xlim(-1, len(trials) + 0.3)
+    return _finished(axes, result.provenance.max_tpot_ms)
+
+
+def _hours_plot(traffic: TrafficSummary, estimates: Estimates) -> Axes:
+    axes, place = _over_the_trace(traffic, "replicas")
+    starts = [hour.start_s or 0 for hour in estimates.by_hour]
+    edges = [place(start) for start in (*starts, starts[-1] + 3600)]
+    axes.stairs([hour.replicas or 0 for hour in estimates.by_hour], edges, fill=True)
+    return _finished(axes)
+
+
+def _targets_plot(result: SizeResult, estimates: Estimates) -> Axes:
+    cost = result.cost_per_hour
+    axes = new_axes("target, in ms a token", "cost an hour" if cost else "replicas")
+    each = cost / (result.replicas or 1) if cost else 1
+    known = [(x.max_tpot_ms or 0, x.replicas) for x in estimates.by_target if x.replicas]
+    axes.plot([ms for ms, _ in known], [replicas * each for _, replicas in known], "o-")
+    for ms, replicas in known if cost else ():
+        place = ms, replicas * each
+        axes.annotate(
+            counted(replicas, "replica"),
+            place,
+            (4, 6),
+            textcoords="offset points",
+            fontsize="small",
+        )
+    axes.set_xticks([ms for ms, _ in known])
+    axes.margins(x=0.15, y=0.15)
+    return _finished(axes)
+
+
+def _load_plot(traffic: TrafficSummary) -> Axes:
+    axes, place = _over_the_trace(traffic, "load, in thousands of context tokens")
+    for label, loads, alpha in (("peak", traffic.peak_loads, 0.3), ("mean", traffic.mean_loads, 1)):
+        edges, values = list(map(place, _edges(traffic, loads))), [load / 1000 for load in loads]
+        axes.stairs(values, edges, fill=True, color="C0", alpha=alpha, label=label)
+    start, stop = traffic.window_start_s, traffic.window_start_s + traffic.window_s
+    # Its edge keeps a minute of a week in sight.
+    axes.axvspan(place(start), place(stop), color="#ffcc99", lw=1.5, zorder=0.5, label="window")
+    return _finished(axes)
+
+
+def _curves_plot(result: SizeResult, curve: Curve, has_the_target: bool) -> Axes:
+    axes = new_axes("seconds into the window", curve.label)
+    for number, trial in enumerate(result.trials, 1):
+        values = [curve.value(moment) for moment in trial.moments]
+        outcome = " (void)" if trial.void else "" if trial.passed else " (failed)"
+        axes.plot(
+            [moment.time_s for moment in trial.moments],
+            [NONE if value is None else value for value in values],
+            linestyle="-" if trial.passed else "--",
+            label=f"{number}: {_pool_of(trial, counted(trial.replicas, 'replica'))}{outcome}",
+        )
+    return _finished(axes, result.provenance.max_tpot_ms if has_the_target else None)
+
+
+def _pool_of(trial: Trial, replicas: str) -> str:
+    return f"{replicas}, x{trial.traffic_multiple:.3g}" if trial.traffic_multiple != 1 else replicas

@@ -6,10 +6,11 @@ from typing import TypeAlias
 
 from kvfill.errors import KVFillError
 from kvfill.measure.results.intervals import start_reach
-from kvfill.measure.results.layout import Column, listed, table_of
+from kvfill.measure.results.layout import Column, listed, share, table_of
 from kvfill.measure.results.ranking import Candidate, Ranking, placed, tied_for_first
-from kvfill.measure.sizing.report import money
+from kvfill.measure.sizing import pairs
 from kvfill.measure.sizing.result import SizeResult
+from kvfill.measure.sizing.words import money
 from kvfill.text import counted
 
 Sizings: TypeAlias = Mapping[str, SizeResult]
@@ -26,6 +27,15 @@ def same_question(one: SizeResult, other: SizeResult) -> bool:
         math.isclose(*pair, rel_tol=SAME)
         for pair in zip(_traffic(one), _traffic(other), strict=True)
     )
+    if (ours.percentile_of, ours.replicas) != (theirs.percentile_of, theirs.replicas):
+        return False
+    if (
+        ours.replicas
+        and one.trials
+        and other.trials
+        and not pairs.have_the_same_requests(one, other)
+    ):
+        return False
     return ours.target == theirs.target and all(rates) and (load or is_retokenized)
 
 
@@ -40,8 +50,8 @@ def require_alike(sizings: Sizings) -> None:
     for name, other in others:
         if not same_question(one, other):
             raise KVFillError(
-                f"{first} and {name} were sized for different traffic or targets, so they do not "
-                "compare"
+                f"{first} and {name} were sized for different traffic or targets, or with other "
+                "--replicas, so they do not compare"
             )
 
 
@@ -51,7 +61,9 @@ def rank_sizings(sizings: Sizings, max_tpot_ms: float | None = None) -> Ranking:
         raise KVFillError(
             "a result of `size` holds only for its own target: leave out --max-tpot-ms"
         )
-    ranked, notes = _comparable(sizings)
+    if all(each.provenance.replicas for each in sizings.values()):
+        return _rank_given_pools(sizings)
+    ranked, notes = _comparable(sizings, [each for each in sizings.values() if each.replicas])
     is_priced = all(each.cost_per_million_tokens for each in ranked.values())
 
     def price(result: SizeResult) -> float:
@@ -82,9 +94,52 @@ def rank_sizings(sizings: Sizings, max_tpot_ms: float | None = None) -> Ranking:
     )
 
 
-def _comparable(sizings: Sizings) -> tuple[dict[str, SizeResult], list[str]]:
+def _rank_given_pools(sizings: Sizings) -> Ranking:
+    """By the time that the same requests take, against the first configuration."""
+    tried = [each for each in sizings.values() if pairs.tpots_of(each)]
+    ranked, notes = _comparable(sizings, tried)
+    if not ranked:
+        return Ranking(sizings, headlines=["No configuration was tried."], notes=notes)
+    first_name, first = next(iter(ranked.items()))
+    changes = {name: pairs.change_of(first, result) for name, result in ranked.items()}
+    rows = placed(
+        Candidate(name, 1 / (1 + change.estimate), reach, reach, ranked[name])
+        for name, change in changes.items()
+        for reach in [
+            math.hypot(change.high - change.estimate, pairs.reach_of_starts(ranked[name]))
+        ]
+    )
+
+    def against_the_first(row: Candidate[SizeResult]) -> str | None:
+        change = changes[row.name]
+        words = f"{change.estimate:+.1%} ({change.low:+.1%} to {change.high:+.1%})"
+        return None if row.name == first_name else words
+
+    columns = [
+        *COLUMNS[:2],
+        Column("meets the target", "", lambda row: "yes" if row.item.replicas else "no"),
+        Column("request TPOT ms", "", lambda row: pairs.mean_tpot_ms(row.item)),
+        Column(f"against {first_name}", "", against_the_first),
+        Column("preempted", "", lambda row: share(pairs.preempted_share(row.item))),
+    ]
+    tied, pool = tied_for_first(rows), counted(first.provenance.replicas or 0, "replica")
+    verdict = f"{listed(tied)} tie" if tied else f"{rows[0].name} is the quickest"
+    if tied and not first.start_tpot_ms and any(each.measurable for each in changes.values()):
+        notes.append("One start of an engine can differ as much from another: --starts 3 tells.")
+    return Ranking(
+        sizings,
+        [rows[0].name],
+        table=table_of(columns, rows, text_columns=3),
+        headlines=[f"On the same requests, with {pool}, {verdict}."],
+        notes=notes,
+        target=first.provenance.target,
+    )
+
+
+def _comparable(
+    sizings: Sizings, sized: list[SizeResult]
+) -> tuple[dict[str, SizeResult], list[str]]:
     """Those that can be ranked, and why each other cannot."""
-    sized = [each for each in sizings.values() if each.replicas]
     # One with a short --max-model-len was spared a part of the traffic.
     usual = max(
         sized,
@@ -93,7 +148,7 @@ def _comparable(sizings: Sizings) -> tuple[dict[str, SizeResult], list[str]]:
     )
     ranked, notes = {}, []
     for name, result in sizings.items():
-        if not (result.replicas and usual):
+        if not (usual and any(result is each for each in sized)):
             why = "no number of replicas holds the traffic"
             why = why if result.complete else "its search was not finished"
         elif not same_question(result, usual):

@@ -1,125 +1,78 @@
-"""Puts a sizing into a table and words."""
+"""Puts a sizing into tables."""
 
-from collections.abc import Iterator
+from operator import itemgetter
 
-from kvfill.measure.results.layout import Column, Report, Table, figure, listed, share, table_of
-from kvfill.measure.sizing.result import SizeResult, Spread, TrafficSummary, Trial
-from kvfill.text import counted
+from kvfill.measure.results.layout import Column, Report, Table, share, table_of
+from kvfill.measure.sizing import words
+from kvfill.measure.sizing.answer import HOURS_A_MONTH
+from kvfill.measure.sizing.result import Needed, SizeResult, Spread, Trial
 
-SCOPE = "This sizes the decode pool alone: it leaves out prefill, and the transfer of KV."
-LEFT_OUT = (
-    "Prefill, and the transfer of KV to the decode pool. A wait here is no time to first token, "
-    "and a server that also prefills needs more replicas.",
-    "A router that knows each replica's prefixes. New sessions go to the least loaded one.",
-    "Spare replicas, for failures and for traffic beyond this trace's.",
-)
-OUTCOMES = {"target": "missed the target", "queue": "queue grew", "preemption": "preempted"}
+OUTCOMES = {
+    "target": "missed the target",
+    "queue": "queue grew",
+    "preemption": "preempted",
+    "refusal": "refused",
+}
 
 
 def size_report(result: SizeResult) -> Report:
+    """The answer comes last, where a terminal leaves it in sight."""
     report = trials_report(result)
-    return report._replace(notes=[*report.notes, *answers(result)])
+    notes = [*report.notes, *words.estimated(result), *words.headlines(result)]
+    return report._replace(notes=notes)
 
 
 def trials_report(result: SizeResult) -> Report:
-    """Without the answer, which a page opens with."""
-    provenance, trial = result.provenance, result.holding_trial or next(iter(result.trials), None)
-    notes = [f"The strategy is {why}."] if (why := provenance.strategy_reason) else []
-    start = result.traffic.window_start_s
-    if trial and trial.start_s != start:
-        notes.append(
-            f"Requests end sooner than the target allows, so the window of "
-            f"{counted(trial.replicas, 'replica')} was moved back to {trial.start_s:.0f} s."
-        )
-    if trial and trial.fill_share is not None:
-        notes.append(f"{SCOPE} Filling the cache took {trial.fill_share:.2%} of the time.")
-    else:
-        notes.append(f"{SCOPE} The server does not tell what share of the time went to filling.")
+    provenance = result.provenance
+    notes = [f"The strategy is {provenance.strategy_reason}."] if provenance.strategy_reason else []
     title = f"Replicas of {provenance.model} for {provenance.prompts}"
-    return Report(title, _trials_table(result), result.warnings, notes)
+    return Report(title, _trials_table(result), result.warnings, [*notes, *words.measured(result)])
 
 
-def window_in_words(traffic: TrafficSummary) -> str:
-    return (
-        f"The busiest {_stretch(traffic)} of the traffic, from {traffic.window_start_s:.0f} s on, "
-        f"has {traffic.window_requests_per_s:.3g} requests a second, against a mean of "
-        f"{traffic.requests_per_s:.3g}. At the target's pace, up to {traffic.peak_requests} would "
-        "decode at once."
-    )
+def estimates_table(result: SizeResult) -> Table:
+    estimates, rows = result.estimates, []
+    if estimates:
+        rows += [(f"Behind a {each.router} router", each) for each in estimates.by_router]
+        rows += [(f"{x.traffic_multiple:g} times the traffic", x) for x in estimates.by_traffic]
+        rows += [(f"A target of {each.max_tpot_ms:g} ms", each) for each in estimates.by_target]
+    return _needs_table(result, "question", rows)
 
 
-def answers(result: SizeResult) -> list[str]:
-    held, missed = result.holding_trial, result.failing_trial
-    lines = (
-        [] if result.complete else ["The search is not complete: these are its finished trials."]
-    )
-    if not (held and result.replicas):
-        if result.complete and missed:
-            lines.append(
-                "No number of replicas holds this traffic: even with one user on each, "
-                f"{_why(missed, result)}."
-            )
-        return lines
-    devices = f" ({counted(result.devices, 'device')})" if result.devices else ""
-    words = f"{counted(result.replicas, 'replica')}{devices} hold{_s(result.replicas)} the "
-    words += f"busiest {_stretch(result.traffic)}"
-    words += f" at {_held(held, result)}" if held.held_ms else ""
-    if missed:
-        verb = "does" if missed.replicas == 1 else "do"
-        words += f"; {missed.replicas} {verb} not, as {_why(missed, result)}"
-    return [*lines, f"{words}.", *_capacity(result)]
+def hours_table(result: SizeResult) -> Table:
+    hours = result.estimates.by_hour if result.estimates else []
+    rows = [(words.when(result.traffic, each.start_s or 0), each) for each in hours]
+    return _needs_table(result, "hour from", rows, is_hourly=True)
 
 
-def money(amount: float) -> str:
-    return f"{amount:,.2f}" if amount >= 1 else f"{amount:.3g}"
+def _needs_table(
+    result: SizeResult, heading: str, rows: list[tuple[str, Needed]], is_hourly: bool = False
+) -> Table:
+    estimates, devices = result.estimates, result.provenance.devices
+    an_hour = (devices or 0) * (result.provenance.price_per_gpu_hour or 0)
 
-
-def _capacity(result: SizeResult) -> Iterator[str]:
-    rate, failed = result.requests_per_s_per_replica or 0, result.requests_per_s_that_failed
-    words = f"A replica held {rate:.3g} requests a second"
-    words += f" ({figure(result.tokens_per_s_per_replica or 0)} tokens/s)"
-    words += f", and failed at {failed:.3g}." if failed else ", the most that was tried."
-    if (headroom := result.headroom or 1) > 1:
-        subject = "it holds" if result.replicas == 1 else f"the {result.replicas} hold"
-        words += f" So {subject} at least {headroom:.3g} times this traffic."
-    yield words
-    mean, full = result.cost_per_million_tokens, result.cost_per_million_tokens_at_full_load
-    if mean and full:
-        yield (
-            f"A million output tokens cost {money(mean)} at the trace's mean rate, and "
-            f"{money(full)} at full load."
+    def cost(needed: Needed, hours: float) -> str | None:
+        return (
+            words.money(needed.replicas * an_hour * hours) if needed.replicas and an_hour else None
         )
 
+    def hours_for_a_million(needed: Needed) -> float:
+        return 1e6 / 3600 / result.traffic.tokens_per_s / (needed.traffic_multiple or 1)
 
-def _s(count: int) -> str:
-    return "s" if count == 1 else ""
-
-
-def _stretch(traffic: TrafficSummary) -> str:
-    return "minute" if traffic.window_s == 60 else f"{round(traffic.window_s, 2):g} s"
-
-
-def _held(trial: Trial, result: SizeResult) -> str:
-    percentile = result.provenance.percentile
-    is_mean = not percentile or trial.held_ms == trial.tpot_ms_mean
-    ms, target = trial.held_ms or 0, result.provenance.max_tpot_ms
-    shown = f"{ms:.6g}" if ms > target and figure(ms) == figure(target) else figure(ms)
-    return f"a {'mean' if is_mean else f'p{percentile:g}'} of {shown} ms a token"
-
-
-def _why(trial: Trial, result: SizeResult) -> str:
-    longest = trial.wait_ms.max / 1000 if trial.wait_ms else 0
-    words = {
-        "target": f"the target was missed with {_held(trial, result)}",
-        "queue": f"the queue grew until a request waited {longest:.2g} s",
-        "preemption": f"a full cache caused {counted(trial.preemptions, 'preemption')}",
-    }
-    return listed([words[failure] for failure in trial.failures] or ["a trial failed"])
+    columns: list[Column[Needed]] = [
+        Column("replicas", "", lambda each: words.count_of(each, estimates) if estimates else None),
+        Column("devices", "", lambda each: devices and each.replicas and devices * each.replicas),
+        Column("cost an hour", "", lambda each: cost(each, 1)),
+        Column("a month", "", lambda each: cost(each, HOURS_A_MONTH)),
+        Column("a million tokens", "", lambda each: cost(each, hours_for_a_million(each))),
+    ]
+    names: Column[tuple[str, Needed]] = Column(heading, "", itemgetter(0))
+    figures = [column.of(itemgetter(1)) for column in (columns[:3] if is_hourly else columns)]
+    return table_of([names, *figures], rows)._replace(meanings={})
 
 
 def outcome_of(trial: Trial) -> str:
-    words = ", ".join(OUTCOMES[failure] for failure in trial.failures) or "passed"
-    return f"void ({words})" if trial.void else words
+    outcome = ", ".join(OUTCOMES[failure] for failure in trial.failures) or "passed"
+    return f"void ({outcome})" if trial.void else outcome
 
 
 def _p99(spread: Spread | None) -> float | None:
@@ -127,16 +80,22 @@ def _p99(spread: Spread | None) -> float | None:
 
 
 def _trials_table(result: SizeResult) -> Table:
-    percentile = result.provenance.percentile
+    percentile, name = result.provenance.percentile, words.statistic_of(result.provenance)
     has_more = any(trial.traffic_multiple != 1 for trial in result.trials)
+    is_the_mean = not percentile and result.provenance.percentile_of == "tokens"
     columns: list[Column[Trial]] = [
         Column(
             "outcome",
-            "Whether the replica held its share, or why not. A void trial began with a warm start "
-            "that did not fit the server's pace, and does not count.",
+            "Whether the pool meets the target with this replica's share as it was measured. A "
+            "void trial does not count: a second run disagreed, or the client was slow.",
             outcome_of,
         ),
-        Column("replicas", "How many shares the window was cut into.", lambda t: t.replicas),
+        Column(
+            "worst for",
+            "The limit that its window and its share are the worst for.",
+            lambda t: t.limit,
+        ),
+        Column("replicas", "How many replicas shared the traffic.", lambda t: t.replicas),
         Column(
             "traffic",
             "How many times the trace's users there were.",
@@ -146,9 +105,14 @@ def _trials_table(result: SizeResult) -> Table:
         Column("at once", "The most that decoded together.", lambda t: t.peak_requests),
         Column("mean ms", "The mean time for a token.", lambda trial: trial.tpot_ms_mean),
         Column(
-            f"p{percentile or 0:g} ms",
-            f"The time that {percentile or 0:g}% of the tokens stay under, or the mean if higher.",
-            lambda trial: trial.held_ms if percentile else None,
+            f"{name} ms",
+            "What is held to the target, as measured on this share. It is never below the mean.",
+            lambda trial: None if is_the_mean else trial.held_ms,
+        ),
+        Column(
+            "forecast ms",
+            "What the simulation expected of that, before the trial.",
+            lambda trial: trial.forecast_ms,
         ),
         Column(
             "wait p99 ms",
@@ -157,17 +121,34 @@ def _trials_table(result: SizeResult) -> Table:
         ),
         Column(
             "cache peak",
-            "The most of the KV cache that was seen in use, on the fullest rank.",
+            "The most of the KV cache in use, by the contexts in flight and the server's readings.",
             lambda trial: share(trial.cache_usage_peak),
+        ),
+        Column(
+            "preempted",
+            "The share of the requests' time that they spent preempted.",
+            lambda trial: (
+                share(trial.preempted_share) if any(t.preemptions for t in result.trials) else None
+            ),
         ),
         Column("tok/s", "The replica's output tokens over time.", lambda t: t.tokens_per_s),
     ]
-    return _numbered(columns, result, text_columns=2)
+    return _numbered(columns, result, text_columns=3 if result.provenance.router else 2)
 
 
 def details_table(result: SizeResult) -> Table:
     """What only the page has room for."""
     columns: list[Column[Trial]] = [
+        Column(
+            "window from",
+            "When it begins in the trace.",
+            lambda t: words.when(result.traffic, t.start_s),
+        ),
+        Column(
+            "pool ms",
+            "What the simulation expected of the whole pool in that window.",
+            lambda t: t.pool_ms,
+        ),
         Column("warm", "Requests that were in flight from the start.", lambda t: t.warm_requests),
         Column(
             "gap p99 ms",
@@ -202,7 +183,7 @@ def details_table(result: SizeResult) -> Table:
             lambda trial: _p99(trial.send_lag_ms),
         ),
     ]
-    return _numbered(columns, result, text_columns=1)
+    return _numbered(columns, result, text_columns=2)
 
 
 def _numbered(columns: list[Column[Trial]], result: SizeResult, text_columns: int) -> Table:

@@ -1,11 +1,18 @@
 """What `size` returns, and what its JSON holds. Fields are never removed or renamed."""
 
+import math
+from datetime import datetime
 from typing import Any, Literal, TypeAlias
+
+from pydantic import Field
 
 from kvfill.measure.config_types import Count, Positive
 from kvfill.measure.results.models import Measured, Model, Provenance, Target
 
-Failure: TypeAlias = Literal["target", "queue", "preemption"]
+Failure: TypeAlias = Literal["target", "queue", "preemption", "refusal"]
+Limit: TypeAlias = Literal["time", "cache", "slots"]
+Router: TypeAlias = Literal["least-loaded", "round-robin", "session-hash"]
+Unit: TypeAlias = Literal["tokens", "requests"]
 
 
 class Spread(Model):
@@ -24,16 +31,20 @@ class Moment(Model):
     waiting: int
     tpot_ms: float | None
     cache_usage: float | None
+    held_ms: float | None = None
 
 
 class Trial(Model):
-    """One replica's share of the window, sent to the server."""
+    """One replica's share of a window, sent to the server.
+
+    It has passed if the pool meets the target with this share as measured and the rest simulated.
+    """
 
     replicas: Count
     traffic_multiple: Positive
     passed: bool
     failures: list[Failure]
-    void: bool = False  # Its warm start was misjudged, so it does not count.
+    void: bool = False  # It does not count, as when a second run did not bear it out.
     start_s: float  # in the trace
     requests: int
     warm_requests: int
@@ -59,10 +70,20 @@ class Trial(Model):
     each_tpot_ms: list[float | None]
     each_wait_ms: list[float | None]
     moments: list[Moment]
+    limit: Limit | None = None  # that its window and its share are the worst for
+    requests_per_s: float | None = None  # that were served, each by its share of its tokens
+    refused_requests: int = 0
+    preempted_share: float | None = None  # of the requests' time
+    client_was_slow: bool = False
+    # The simulation's `held_ms` before the trial: for this share, and for the whole pool.
+    forecast_ms: float | None = None
+    pool_ms: float | None = None
+    as_forecast: bool | None = None
+    schedule: str | None = None  # Equal for trials that send the same requests at the same times.
 
 
 class TrafficSummary(Model):
-    """The whole trace and its busiest window, where each token takes as long as the target."""
+    """The whole trace and its hardest window, where each token takes as long as the target."""
 
     requests: Count
     seconds: Positive
@@ -76,6 +97,50 @@ class TrafficSummary(Model):
     # For equal parts of `seconds`.
     mean_loads: list[float]
     peak_loads: list[float]
+    began_at: datetime | None = None  # the log's own date of time zero
+    repeats: bool = False  # It ends before a pool is full, so it was taken to have gone on before.
+
+
+class PoolEstimate(Model):
+    """What the simulation says of one pool."""
+
+    replicas: Count
+    failures: list[Failure]
+    held_ms: float  # in its worst window
+    failing_share: float  # of the windows with traffic
+    each_held_ms: list[float | None]  # the worst, for equal parts of the traffic's `seconds`
+
+
+class Needed(Model):
+    """The replicas for another question. None if it takes more than `most_replicas`."""
+
+    replicas: int | None
+    start_s: float | None = None  # of an hour
+    router: Router | None = None
+    traffic_multiple: Positive | None = None
+    max_tpot_ms: Positive | None = None
+
+
+class Estimates(Model):
+    """None of these was tried."""
+
+    most_replicas: Count  # that were simulated
+    pool: PoolEstimate
+    one_replica_down: PoolEstimate | None
+    by_hour: list[Needed] = Field(default_factory=list)
+    by_router: list[Needed] = Field(default_factory=list)
+    by_traffic: list[Needed] = Field(default_factory=list)
+    by_target: list[Needed] = Field(default_factory=list)
+
+
+class Obstacle(Model):
+    """What misses the target however many replicas there are."""
+
+    cause: Literal["every_request", "request", "session", "traffic"]
+    start_s: float  # when the request arrives
+    context: int
+    ms: float  # for a token of it, with nothing beside it
+    at_once: int
 
 
 class SizeProvenance(Provenance):
@@ -88,6 +153,9 @@ class SizeProvenance(Provenance):
     window: float
     price_per_gpu_hour: Positive | None = None
     starts: int | None = None
+    router: Router | None = None
+    percentile_of: Unit = "tokens"
+    replicas: Count | None = None  # of a pool that was given, and not searched for
 
     @property
     def target(self) -> Target:
@@ -107,6 +175,12 @@ class SizeResult(Measured):
     tokens_per_s_per_replica: Positive | None = None
     cost_per_million_tokens: Positive | None = None  # of output, at the trace's mean rate
     cost_per_million_tokens_at_full_load: Positive | None = None
+    cost_per_hour: Positive | None = None
+    cost_per_month: Positive | None = None
+    estimates: Estimates | None = None
+    obstacle: Obstacle | None = None
+    # With `--replicas` and several starts, the mean TPOT of the same requests in each.
+    start_tpot_ms: list[float] = Field(default_factory=list)
     trials: list[Trial]
     traffic: TrafficSummary
     provenance: SizeProvenance
@@ -118,12 +192,13 @@ class SizeResult(Measured):
 
     @property
     def holding_trial(self) -> Trial | None:
-        """The slowest with the answer's replicas."""
-        trials = [trial for trial in self.plain_trials if trial.replicas == self.replicas]
+        """The slowest that passed with the answer's replicas."""
+        trials = [t for t in self.plain_trials if t.replicas == self.replicas and t.passed]
         return max(trials, key=lambda trial: trial.held_ms or 0, default=None)
 
     @property
     def failing_trial(self) -> Trial | None:
         """The one with the most replicas that failed."""
-        trials = [trial for trial in self.plain_trials if not trial.passed]
+        most = self.replicas or math.inf
+        trials = [t for t in self.plain_trials if not t.passed and t.replicas < most]
         return max(trials, key=lambda trial: trial.replicas, default=None)

@@ -1,109 +1,167 @@
-"""Which trial to run next. It takes less traffic for a replica to be no harder to hold."""
+"""Asks the simulation whether a pool holds, how few replicas do, and where it is hardest."""
 
-import bisect
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-# Among many replicas, noise hides a difference of less than this.
-RESOLUTION = 0.04
-# More traffic is tried in steps of this factor, and at most `MAX_GROWTH` times what has passed.
-STEP, MAX_GROWTH = 1.1, 8
-# No trial with more traffic is begun after so many in all.
-ENOUGH_TRIALS = 6
+import numpy as np
 
+from kvfill.measure.inputs.arrivals import NO_TURN, Arrivals, awaited_turns, multiplied
+from kvfill.measure.inputs.prefixes import Prefixes
+from kvfill.measure.inputs.trace_table import Floats, Ints
+from kvfill.measure.sizing.config import MOST_REPLICAS
+from kvfill.measure.sizing.replica import ReplicaModel
+from kvfill.measure.sizing.result import Failure, Limit, Router
+from kvfill.measure.sizing.simulation import TICKS, Simulated, Stretch, simulate
+from kvfill.measure.sizing.slo import SLO, Tallies, mean_of
 
-class Setting(NamedTuple):
-    replicas: int
-    multiple: float = 1.0  # of the traffic
-
-
-Outcomes: TypeAlias = Sequence[tuple[Setting, bool]]  # whether each passed, in the order of time
-Expects: TypeAlias = Callable[[Setting], bool]  # whether it is expected to pass
-
-
-def bracket(outcomes: Outcomes) -> tuple[int, int | None]:
-    """The most replicas that failed, or 0, and the fewest above them that passed."""
-    plain = [(each.replicas, passed) for each, passed in outcomes if each.multiple == 1]
-    bad = max((replicas for replicas, passed in plain if not passed), default=0)
-    return bad, min((replicas for replicas, _ in plain if replicas > bad), default=None)
+LIMITS: tuple[Limit, ...] = ("time", "cache", "slots")
+# Windows that are this near to the worst are as bad, and the one with the most tokens is taken.
+TIE = 0.01
+PATIENCE = 6
 
 
-def answer(outcomes: Outcomes) -> int | None:
-    """Once it has passed twice, and slightly fewer replicas have failed."""
-    bad, good = bracket(outcomes)
-    if good is None or good - bad > _stride(good):
-        return None
-    return good if sum(passed for each, passed in outcomes if each.replicas == good) > 1 else None
+class Share(NamedTuple):
+    """What one replica gets until the end of a window."""
+
+    arrivals: Arrivals  # at the times that the simulation gave them
+    awaited: Ints  # the turn that each waits for, if this replica gets that one too
+    start: float
+    pool: Tallies  # of that one window, over all replicas
 
 
-def next_setting(outcomes: Outcomes, expects: Expects, most: int, spent: int) -> Setting | None:
-    """`most` replicas give each session its own. `spent` trials have been run, void ones too."""
-    bad, good = bracket(outcomes)
-    if bad >= most:
-        return None
-    if good is None or good - bad > _stride(good):
-        return Setting(_next_replicas(outcomes, expects, bad, good, most))
-    is_confirmed = answer(outcomes) is not None
-    # A trial with more traffic confirms the answer too, if it passes.
-    if spent + (not is_confirmed) < ENOUGH_TRIALS and (more := _more(outcomes, expects, bad, good)):
-        return more
-    return None if is_confirmed else Setting(good)
+@dataclass(frozen=True)
+class Simulator:
+    """One question, for any number of replicas. `replace` makes another."""
+
+    parts: Sequence[Stretch]
+    prefixes: Prefixes
+    model: ReplicaModel
+    slo: SLO
+    router: Router
+    most: int  # requests in flight at once. With that many replicas, each could have its own.
+
+    def multiplied(self, multiple: float) -> "Simulator":
+        parts = [part._replace(arrivals=multiplied(part.arrivals, multiple)) for part in self.parts]
+        return replace(self, parts=parts, most=math.ceil(self.most * multiple))
+
+    @property
+    def most_replicas(self) -> int:
+        """No more would help. A router that is blind to load needs room for chance."""
+        return min(MOST_REPLICAS, self.most * (2 if self.router == "least-loaded" else 64))
+
+    def windows(self, replicas: int) -> Tallies:
+        return np.concatenate([self._windows_of(at, replicas) for at in range(len(self.parts))])
+
+    def holds(self, replicas: int) -> bool:
+        for at in self._suspects:
+            if self.slo.failures(self._windows_of(at, replicas)):
+                self._suspects.remove(at)
+                self._suspects.insert(0, at)
+                return False
+        return True
+
+    def fewest(self, guess: int, least: int = 1, most: int = MOST_REPLICAS) -> int | None:
+        """Chance decides which requests meet, so a few below one that fails are tried too."""
+        found = first_passing(self.holds, guess, least, max(least, min(most, self.most_replicas)))
+        if found is None:
+            return None
+        fewer = found - 2
+        while fewer >= max(least, found - 2 - min(found // 10, PATIENCE)):
+            found, fewer = fewer if self.holds(fewer) else found, fewer - 1
+        return found
+
+    def busiest_parts(self, replicas: int) -> "Simulator":
+        """Only those that are the worst for some limit."""
+        worst = {self._worst(replicas, limit)[0] for limit in LIMITS}
+        return replace(self, parts=[self.parts[at] for at in sorted(worst)])
+
+    def limit_met(self, replicas: int) -> Limit:
+        """By a pool that does not hold."""
+        windows = self.windows(replicas)
+        missed = self.slo.missed(windows)
+        first = int(np.any(list(missed.values()), axis=0).argmax())
+        failures: list[Failure] = [name for name in missed if missed[name][first]]
+        if "target" in failures:
+            return "time"
+        near = windows[first : first + TICKS]
+        limits = self.model.limits
+        is_out_of_slots = near["peak_requests"].max() > limits.slots or "refusal" in failures
+        return "slots" if is_out_of_slots and "preemption" not in failures else "cache"
+
+    def strain(self, windows: Tallies, limit: Limit) -> Floats:
+        if limit == "time":
+            return self.slo.statistic(windows)
+        strain: Floats = windows["peak_cache" if limit == "cache" else "peak_requests"]
+        return strain
+
+    def worst_start(self, replicas: int, limit: Limit) -> float:
+        return float(self._worst(replicas, limit)[1]["start"][0])
+
+    def hardest(self, replicas: int, limit: Limit) -> Share:
+        """The replica that comes nearest to this limit, in the window where the pool does."""
+        at, window = self._worst(replicas, limit)
+        start, arrivals = float(window["start"][0]), self.parts[at].arrivals
+        stretch = Stretch(arrivals, start, start + self.slo.window)
+        simulated = self._simulate(stretch, replicas, float(mean_of(window)[0]))
+        field = {"time": "excess", "cache": "peak_cache", "slots": "peak_requests"}[limit]
+        progress, states = simulated.progress, simulated.replicas
+        hardest = np.lexsort((states["excess"], states[field]))[-1]
+        rows = np.flatnonzero(progress["replica"] == hardest)
+        rows = rows[np.argsort(progress["arrived"][rows], kind="stable")]
+        share, places = arrivals[rows], np.full(len(arrivals) + 1, NO_TURN)
+        share["time"], places[rows] = progress["arrived"][rows], np.arange(len(rows))
+        return Share(share, places[awaited_turns(arrivals)[rows]], start, window)
+
+    def _worst(self, replicas: int, limit: Limit) -> tuple[int, Tallies]:
+        """The part and the window. Of a pool that fails, it is one where the failing begins.
+
+        Later on, its replicas would begin a trial with a queue of any length.
+        """
+        each = [self._windows_of(at, replicas) for at in range(len(self.parts))]
+        parts = np.repeat(np.arange(len(each)), list(map(len, each)))
+        windows = np.concatenate(each)
+        strain = self.strain(windows, limit).copy()
+        fails = np.any(list(self.slo.missed(windows).values()), axis=0)
+        if fails.any():
+            strain[~fails] = strain[fails.argmax() + TICKS :] = -1
+        row = int(np.where(strain >= (1 - TIE) * strain.max(), windows["tokens"], -1).argmax())
+        return int(parts[row]), windows[row : row + 1]
+
+    @functools.cached_property
+    def _suspects(self) -> list[int]:
+        """The parts, with the one that failed last first."""
+        return list(range(len(self.parts)))
+
+    @functools.cached_property
+    def _windows_of(self) -> Callable[[int, int], Tallies]:
+        @functools.lru_cache(maxsize=4 * len(self.parts) + 16)
+        def windows_of(at: int, replicas: int) -> Tallies:
+            return simulate(parts[at], prefixes, model, slo, replicas, router).windows
+
+        # Not through `self`, so that no cycle keeps a simulator's parts in memory.
+        parts, prefixes = self.parts, self.prefixes
+        model, slo, router = self.model, self.slo, self.router
+        return windows_of
+
+    def _simulate(self, stretch: Stretch, replicas: int, usual_pace: float) -> Simulated:
+        question = self.prefixes, self.model, self.slo, replicas, self.router
+        return simulate(stretch, *question, usual_pace=usual_pace)
 
 
-def _stride(replicas: int) -> int:
-    return max(1, round(replicas * RESOLUTION))
-
-
-def _next_replicas(
-    outcomes: Outcomes, expects: Expects, bad: int, good: int | None, most: int
-) -> int:
-    least, highest = (
-        min(bad + _stride(bad), most),
-        most if good is None else good - _stride(good),
-    )
-    # Each time that the forecast errs to the same side, it is trusted less.
-    results = [passed for each, passed in reversed(outcomes) if each.multiple == 1]
-    streak = next((at for at, each in enumerate(results) if each != results[0]), len(results))
-    if streak > 1:
-        factor = 2 ** ((streak - 1) / 2)
-        middle = most if good is None else (bad + good) // 2
-        if results[0] and good:
-            highest = min(highest, max(middle if bad else 1, math.floor(good / factor)))
+def first_passing(passes: Callable[[int], bool], guess: int, least: int, most: int) -> int | None:
+    """It takes ever longer strides from the guess, and then bisects."""
+    bad, good, stride = least - 1, most + 1, 1
+    tried = min(max(guess, least), most)
+    while good - bad > 1:
+        bad, good = (bad, tried) if passes(tried) else (tried, good)
+        if good > most:
+            tried = min(bad + stride, most)
+        elif bad < least:
+            tried = max(good - stride, least)
         else:
-            least = max(least, min(middle, math.ceil(bad * factor)))
-    options = range(min(least, highest), highest + 1)
-    return options[_first(lambda at: expects(Setting(options[at])), len(options) - 1)]
-
-
-def _more(outcomes: Outcomes, expects: Expects, bad: int, good: int) -> Setting | None:
-    """With one replica it closes in on the limit. With several, that lies below one fewer."""
-    tried = [
-        (round(math.log(each.multiple, STEP)), passed)
-        for each, passed in outcomes
-        if each.replicas == good and each.multiple > 1
-    ]
-    if bad and tried:
-        return None
-    failed = min((steps for steps, passed in tried if not passed), default=math.inf)
-    held = max((steps for steps, _ in tried if steps < failed), default=0)
-    ceiling = math.log(good / bad, STEP) if bad else held + math.log(MAX_GROWTH, STEP) + 1
-    options = range(held + 1, math.ceil(min(failed, ceiling) - 1e-6))
-
-    def setting(at: int) -> Setting:
-        return Setting(good, round(STEP ** options[at], 2))
-
-    expected = _first(lambda at: not expects(setting(at)), len(options))
-    if len(tried) > 1 and failed == math.inf:  # It has twice held more than was expected.
-        expected = min(max(expected, 3 * (len(tried) - 1)), len(options))
-    elif len(tried) > 1 and tried[-1][1] == tried[-2][1]:
-        expected = (len(options) + 1) // 2
-    return setting(max(0, expected - 1)) if options and (expected or not bad) else None
-
-
-def _first(holds: Callable[[int], bool], otherwise: int) -> int:
-    """The least number below `otherwise` for which it holds. Small ones are the quicker to try."""
-    low, high = 0, 1
-    while high < otherwise and not holds(high - 1):
-        low, high = high, 2 * high
-    return bisect.bisect_left(range(otherwise), True, low, min(high, otherwise), key=holds)
+            tried = (bad + good) // 2
+        stride *= 2
+    return good if good <= most else None

@@ -1,35 +1,38 @@
-"""Runs trials until the number of replicas is known."""
+"""Simulates the pool, tries what the simulation finds worst, and learns, until the two agree."""
 
-import functools
-
-import numpy as np
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 
 from kvfill.errors import KVFillError
-from kvfill.measure.backend import MAX_PROMPT_TOKENS, SEARCHED_BATCH, Replay, TrafficBackend
-from kvfill.measure.caveats import Caveat
+from kvfill.measure.backend import TrafficBackend
 from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import OnProgress, Progress
-from kvfill.measure.results.models import Target
-from kvfill.measure.sizing import checks, search
-from kvfill.measure.sizing.answer import outcomes_of, result_of
+from kvfill.measure.sizing import checks
+from kvfill.measure.sizing.answer import answer_of
 from kvfill.measure.sizing.calibration import calibrate
-from kvfill.measure.sizing.judge import TrialFigures
-from kvfill.measure.sizing.pace import Simulation
-from kvfill.measure.sizing.plan import Forecast, Plan, plan_of, schedule_of
-from kvfill.measure.sizing.result import SizeProvenance, SizeResult, Trial
-from kvfill.measure.sizing.search import Setting
-from kvfill.measure.sizing.shares import shares_of
-from kvfill.measure.sizing.traffic import Traffic, Window
+from kvfill.measure.sizing.estimates import estimates_of, obstacle_of
+from kvfill.measure.sizing.learning import Lesson, learned
+from kvfill.measure.sizing.result import SizeProvenance, SizeResult
+from kvfill.measure.sizing.search import Simulator
+from kvfill.measure.sizing.selection import (
+    MOST_HEADROOM,
+    attempt_at,
+    attempt_at_full_load,
+    limits_to_try,
+    repeatable_attempts,
+)
+from kvfill.measure.sizing.slo import SLO
+from kvfill.measure.sizing.traffic import Traffic
+from kvfill.measure.sizing.trials import TOLERANCE, Attempt, Outcome, Setting, run_trial
 from kvfill.text import counted
 
-# A warm start that was off by this share of the trial's peak could have decided its outcome.
-MISJUDGED, MAX_VOID_TRIALS = 0.1, 2
-# With so much of the cache in use, requests wait for that, and not for --max-num-seqs.
-FULL_CACHE = 0.85
-# What a replica failed at is taken to be just over its limit.
-JUST_UNDER = 0.99
-# Unless a share comes this near to a known limit, the one with the most load is the hardest.
-NEAR_A_LIMIT = 0.9
+USUAL_TRIALS, MOST_TRIALS = 4, 24
+# The same question is put to the server again until it comes out as forecast, or this often.
+MOST_ATTEMPTS = 2
+# Among many replicas, noise hides a difference of less than this.
+RESOLUTION = 0.04
 
 
 class Sizer:
@@ -43,130 +46,165 @@ class Sizer:
     ) -> None:
         self._backend, self._workload, self._traffic = backend, workload, traffic
         self._provenance, self._on_progress = provenance, on_progress
-        self._target = Target(provenance.max_tpot_ms, provenance.percentile)
-        self._trials: list[Trial] = []
-        self._caveats: list[list[Caveat]] = []  # of each trial
-        # How far the time that is held to the target lay above its forecast, as a tail does.
-        self._tail = 1.0
-        self._shares_of = functools.lru_cache(maxsize=64)(self._cut)
-        self._announce("Finding the server's pace")
-        self._replica = calibrate(backend, workload, traffic)
+        self._outcomes: list[Outcome] = []
+        self._lessons: list[Lesson] = []
+        # For each answer that has stood: of each setting, and of any with more traffic.
+        self._attempts: Counter[tuple[int | None, Setting | None]] = Counter()
+        self._least = 1  # Fewer replicas failed a trial for a reason that the simulation lacks.
+        of_requests, most = provenance.percentile_of == "requests", traffic.summary.peak_requests
+        slo = SLO(traffic.pace, provenance.percentile, of_requests, traffic.window)
+        self._announce("Measuring how the server's step grows")
+        self._calibration = calibrate(
+            backend, workload, traffic.counted, slo.seconds, MOST_HEADROOM * most
+        )
+        router = provenance.router or "least-loaded"
+        model = self._calibration.model
+        self.simulator = Simulator(traffic.parts, traffic.prefixes, model, slo, router, most)
+        self._announce("Simulating the pool")
+        self._replicas: int | None = 1
+        self._replicas = self._answer_of(self.simulator)
 
     def run(self) -> SizeResult:
-        while setting := self._next_setting():
-            more = f", {setting.multiple:g} times the traffic" if setting.multiple > 1 else ""
-            name = f"Trial {len(self._trials) + 1}: {counted(setting.replicas, 'replica')}{more}"
-            self._announce(name)
-            self.try_out(setting)
-            self._announce(name, self._result(complete=False))
+        if self._provenance.replicas:
+            self._try_the_given_pool(self._provenance.replicas)
+        else:
+            while attempt := self._next_attempt():
+                self._settle(attempt)
+        self._announce("Estimating the rest")
         result = self._result(complete=True)
-        self._on_progress(Progress("Sized", len(self._trials), len(self._trials), result))
+        self._on_progress(Progress("Sized", len(result.trials), len(result.trials), result))
         return result
 
-    def try_out(self, setting: Setting, from_the_beginning: bool = False) -> Trial:
-        forecast = self._forecast(setting)
-        plan = plan_of(forecast, self._replica, from_the_beginning)
-        replay = self._play(plan, forecast)
-        figures = TrialFigures(plan, replay, self._replica, self._target)
-        trial = figures.trial(*setting)
-        self._learn(figures, trial, forecast.share)
-        drift = self._drift(forecast, plan)
-        # Too few requests at the start could make it pass, and too many could make it fail.
-        is_doubtful = drift > MISJUDGED if trial.passed else drift < -MISJUDGED
-        if is_doubtful and sum(each.void for each in self._trials) < MAX_VOID_TRIALS:
-            trial, is_doubtful = trial.model_copy(update={"void": True}), False
-        self._trials.append(trial)
-        found = checks.of_trial(trial, self._target, drift if is_doubtful else None, replay.caveats)
-        self._caveats.append(list(found))
-        return trial
+    def run_once(self, attempt: Attempt) -> Outcome:
+        replicas, _, multiple = attempt.setting
+        more = f", {multiple:g} times the traffic" if multiple > 1 else ""
+        name = f"Trial {len(self._outcomes) + 1}: {counted(replicas, 'replica')}{more}"
+        self._announce(name)
+        model, slo = self.simulator.model, self.simulator.slo
+        outcome = run_trial(attempt, model, slo, self._backend, self._workload)
+        self._outcomes.append(outcome)
+        if outcome.trial.client_was_slow and not (outcome.trial.passed and outcome.agrees):
+            self._void(-1)
+        self._announce(name, self._result(complete=False))
+        return self._outcomes[-1]
 
-    def _next_setting(self) -> Setting | None:
-        most = len(np.unique(self._traffic.window.trace.requests["session"]))
-        choose = functools.partial(
-            search.next_setting, outcomes_of(self._trials), self._expects, most
-        )
-        setting = choose(spent=len(self._trials))
-        if setting and setting.multiple > 1:
-            # More traffic than the client can hold is no reason to lose the answer.
-            plan = plan_of(self._forecast(setting), self._replica)
-            if plan.contexts.sum() > MAX_PROMPT_TOKENS:
-                return choose(spent=search.ENOUGH_TRIALS)
-        return setting
+    def _try_the_given_pool(self, replicas: int) -> None:
+        for attempt in repeatable_attempts(self.simulator, replicas):
+            self._settle(attempt)
+        # Those shares were chosen blind, so where they say otherwise, the real worst one is tried.
+        passed = all(each.trial.passed for each in self._outcomes if not each.trial.void)
+        if passed != bool(self._replicas):
+            limit = "time" if self._replicas else self.simulator.limit_met(replicas)
+            self._settle(attempt_at(self.simulator, Setting(replicas, limit)))
 
-    def _cut(self, setting: Setting) -> list[Window]:
-        window = self._traffic.multiplied(setting.multiple)
-        return shares_of(window, setting.replicas, self._traffic.pace)
+    def _next_attempt(self) -> Attempt | None:
+        for setting in self._settings():
+            if self._attempts[self._replicas, setting] < MOST_ATTEMPTS:
+                if len(self._outcomes) >= MOST_TRIALS:
+                    raise KVFillError(
+                        f"after {MOST_TRIALS} trials the answer still moves: the server's pace is "
+                        "not steady. Nothing else may use the server or its machine meanwhile"
+                    )
+                return attempt_at(self.simulator, setting)
+        if not self._replicas or self._attempts[self._replicas, None] >= MOST_ATTEMPTS:
+            return None
+        return attempt_at_full_load(self.simulator, self._traffic, self._replicas)
 
-    def _forecast(self, setting: Setting) -> Forecast:
-        """Every replica must hold its share, so the hardest stands for them all."""
-        replica, pace = self._replica, self._traffic.pace
-        forecasts = (Forecast(share, replica, pace) for share in self._shares_of(setting))
-        return max(forecasts, key=lambda forecast: max(self._strain(forecast), NEAR_A_LIMIT))
+    def _settings(self) -> Iterator[Setting]:
+        """The trials that the answer must have had."""
+        simulator, replicas = self.simulator, self._replicas
+        if replicas:
+            for limit in limits_to_try(simulator, replicas, self._lessons):
+                yield Setting(replicas, limit)
+        fewer = replicas - 1 if replicas else simulator.most_replicas
+        if fewer >= self._least:
+            yield Setting(fewer, simulator.limit_met(fewer))
 
-    def _strain(self, forecast: Forecast) -> float:
-        """How near it comes to the nearest of the replica's limits, which is 1."""
-        replica, tokens = self._replica, forecast.tokens.max(initial=0)
-        return max(
-            forecast.held(self._target.percentile) * self._tail / self._traffic.pace,
-            forecast.needed_slots() / min(replica.most_requests, SEARCHED_BATCH),
-            float(tokens * self._cached_share(forecast) / replica.most_tokens),
-        )
-
-    def _expects(self, setting: Setting) -> bool:
-        return self._strain(self._forecast(setting)) <= 1
-
-    def _cached_share(self, forecast: Forecast) -> float:
-        return forecast.distinct_share() if self._backend.caches_prefixes else 1.0
-
-    def _play(self, plan: Plan, forecast: Forecast) -> Replay:
-        if (tokens := plan.contexts.sum()) > MAX_PROMPT_TOKENS:
+    def _settle(self, attempt: Attempt) -> None:
+        """Runs a trial, and again if it is not as forecast and would decide something."""
+        setting, first = attempt.setting, self.run_once(attempt)
+        counting = [] if first.trial.void else [first]
+        simulator, replicas = self._after(counting)
+        decides = first.is_upset or replicas != self._replicas
+        if first.trial.void or (decides and not first.agrees):
+            counting = self._run_again(attempt, first)
+            simulator, replicas = self._after(counting)
+        is_the_answers = setting.replicas == self._replicas and setting.multiple == 1
+        if not counting and (is_the_answers or self._provenance.replicas):
             raise KVFillError(
-                f"one replica's share has {tokens:,} prompt tokens, and this client holds "
-                f"{MAX_PROMPT_TOKENS:,} at once: give a shorter --window"
+                "this client could not keep up with one replica's share, so the trials say nothing "
+                "of the server: run kvfill on processor cores of its own"
             )
-        front_ends, seed = self._backend.num_front_ends, len(self._trials)
-        schedule = schedule_of(plan, forecast, self._workload, front_ends, seed)
-        return self._backend.play(schedule, plan.lead, plan.lead + plan.seconds)
+        self._lessons += [each.lesson for each in counting]
+        as_forecast = all(each.trial.as_forecast for each in counting)
+        self._attempts[self._replicas, setting if setting.multiple == 1 else None] += (
+            MOST_ATTEMPTS if as_forecast else 1
+        )
+        has_failed = counting and not any(each.trial.passed for each in counting)
+        if is_the_answers and has_failed and attempt.pool is not None:
+            self._least = setting.replicas + 1
+            replicas = self._answer_of(simulator)
+        elif (
+            as_forecast
+            and 0
+            < abs((replicas or math.inf) - (self._replicas or 0))
+            < RESOLUTION * setting.replicas
+        ):
+            return
+        self.simulator, self._replicas = simulator, replicas
 
-    def _learn(self, figures: TrialFigures, trial: Trial, share: Window) -> None:
-        """So that the next forecast of this very trial would have its outcome."""
-        replica = self._replica
-        replica.learn(figures.samples())
-        forecast = Forecast(share, replica, self._traffic.pace)
-        cached, slots = self._cached_share(forecast), forecast.needed_slots()
-        tokens = forecast.tokens.max(initial=0) * cached
-        replica.most_tokens = (figures.cache_tokens() or 0) * cached or replica.most_tokens
-        if trial.preemptions or ("queue" in trial.failures and _is_full(trial)):
-            replica.most_tokens = max(1, min(replica.most_tokens, tokens * JUST_UNDER))
-        elif "queue" in trial.failures:
-            replica.most_requests = max(JUST_UNDER, min(figures.peak_requests, slots * JUST_UNDER))
-        else:
-            replica.most_requests = max(replica.most_requests, figures.peak_requests, slots)
-            replica.most_tokens = max(replica.most_tokens, tokens)
-            expected = forecast.held(self._target.percentile)
-            # Beyond the target a forecast stops slowing down, so it says nothing of the tail.
-            if trial.held_ms and 0 < expected <= self._traffic.pace:
-                self._tail = trial.held_ms / 1000 / expected
+    def _run_again(self, attempt: Attempt, first: Outcome) -> list[Outcome]:
+        """Returns those that count: both if they agree, or else the one nearer to the forecast."""
+        pair = {-2: first, -1: self.run_once(attempt)}
+        pair = {at: each for at, each in pair.items() if not each.trial.void}
+        if len(pair) == 2:
+            a, b = (each.trial for each in pair.values())
+            if a.failures != b.failures or abs((a.held_ms or 1) / (b.held_ms or 1) - 1) > TOLERANCE:
+                farther = max(
+                    pair, key=lambda at: (pair[at].is_upset, not pair[at].agrees, pair[at].error)
+                )
+                self._void(farther)
+                del pair[farther]
+        return list(pair.values())
 
-    def _drift(self, forecast: Forecast, plan: Plan) -> float:
-        """How much more it should have begun with, by the pace that it showed."""
-        opens, share = plan.start - plan.lead, forecast.share.trace
-        now = Simulation(share, self._replica, self._traffic.pace)
-        in_flight = np.count_nonzero((share.requests["time"] < opens) & (now.ends > opens))
-        if abs(in_flight - plan.num_warm) < 2:  # One more or less is chance.
-            return 0.0
-        after, before = now.tokens_at(opens), forecast.simulation.tokens_at(opens)
-        return (after - before) / float(max(after, before, forecast.tokens.max(initial=1)))
+    def _void(self, at: int) -> None:
+        outcome = self._outcomes[at]
+        self._outcomes[at] = outcome._replace(trial=outcome.trial.model_copy(update={"void": True}))
+
+    def _after(self, outcomes: list[Outcome]) -> tuple[Simulator, int | None]:
+        """The simulation and its answer, if these trials count too."""
+        lessons = [*self._lessons, *(each.lesson for each in outcomes)]
+        simulator = replace(self.simulator, model=learned(self._calibration, lessons))
+        return simulator, self._answer_of(simulator)
+
+    def _answer_of(self, simulator: Simulator) -> int | None:
+        if given := self._provenance.replicas:
+            return given if given >= self._least and simulator.holds(given) else None
+        return simulator.fewest(self._replicas or simulator.most_replicas, self._least)
 
     def _result(self, complete: bool) -> SizeResult:
-        result = result_of(self._trials, self._traffic.summary, self._provenance, complete)
-        caveats = [*self._backend.caveats(), *self._traffic.caveats]
-        return result.with_caveats([*caveats, *checks.of_result(result, self._caveats)])
+        trials, traffic, replicas = (
+            [each.trial for each in self._outcomes],
+            self._traffic,
+            self._replicas,
+        )
+        result = SizeResult(
+            complete=complete, trials=trials, traffic=traffic.summary, provenance=self._provenance
+        )
+        shown = replicas or self._provenance.replicas
+        if complete and shown:
+            start = self.simulator.worst_start(shown, "time")
+            estimates = estimates_of(self.simulator, traffic, shown, self._provenance)
+            update = {"traffic": traffic.summary_at(start), "estimates": estimates}
+            result = result.model_copy(update=update)
+        elif complete:
+            result = result.model_copy(update={"obstacle": obstacle_of(self.simulator)})
+        if complete and replicas:
+            result = answer_of(result, replicas)
+        of_trials = [each.caveats for each in self._outcomes]
+        caveats = [*self._backend.caveats(), *traffic.caveats, *checks.of_result(result, of_trials)]
+        return result.with_caveats(caveats)
 
     def _announce(self, message: str, result: SizeResult | None = None) -> None:
-        done = len(self._trials)
-        self._on_progress(Progress(message, done, max(search.ENOUGH_TRIALS, done + 1), result))
-
-
-def _is_full(trial: Trial) -> bool:
-    return (trial.cache_usage_peak or 0) > FULL_CACHE
+        done = len(self._outcomes)
+        self._on_progress(Progress(message, done, max(USUAL_TRIALS, done + 1), result))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from kvfill.measure.caveats import of_repeated_runs
 from kvfill.measure.results.layout import listed
+from kvfill.measure.sizing import pairs
 from kvfill.measure.sizing.caveats import SizeKind
 from kvfill.measure.sizing.result import SizeResult
 
@@ -16,7 +17,9 @@ def over_starts(starts: Sequence[SizeResult]) -> SizeResult:
     kinds = {caveat.kind for caveat in caveats}
     others = of_repeated_runs([start.caveats for start in starts])
     caveats += [caveat for caveat in others if caveat.kind not in kinds]
-    if len({start.replicas for start in starts}) > 1:
+    if worst.provenance.replicas:
+        worst = pairs.pooled(worst, starts)
+    elif len({start.replicas for start in starts}) > 1:
         answers = listed([start.replicas or "more than any number of" for start in starts])
         caveats.append(SizeKind.STARTS_DISAGREE(answers=answers))
     provenance = worst.provenance.model_copy(update={"starts": len(starts)})

@@ -1,204 +1,178 @@
-"""A file's requests, when they arrive, and the window that is sized for."""
+"""The traffic that a pool is sized for: a log's requests, at their times, with a warm-up."""
 
-import itertools
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+import bisect
+import math
+from datetime import datetime
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from kvfill.errors import KVFillError
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.inputs import arrivals
-from kvfill.measure.inputs.files import PromptFile
-from kvfill.measure.inputs.records import Blocks, Entry
-from kvfill.measure.inputs.trace import Tokenizer, sample_of
-from kvfill.measure.inputs.trace_table import (
-    UNKNOWN,
-    Floats,
-    Trace,
-    decoding_requests,
-    read_trace,
-)
+from kvfill.measure.inputs import arrivals as timing
+from kvfill.measure.inputs.arrivals import NO_TURN, Arrivals
+from kvfill.measure.inputs.prefixes import Prefixes
+from kvfill.measure.inputs.trace_table import Floats, Trace
 from kvfill.measure.sizing.caveats import SizeKind
 from kvfill.measure.sizing.config import SizeConfig
-from kvfill.measure.sizing.load import Load
 from kvfill.measure.sizing.result import TrafficSummary
+from kvfill.measure.sizing.simulation import TICKS, Stretch
+from kvfill.measure.sizing.summary import summary_of, with_window
 from kvfill.text import counted
 
-TOKENIZED_AT_ONCE = 4096
-TEXT_BLOCK_TOKENS = 16
-# Of the requests that end before the window, at most the last so many shape its start.
-MAX_HISTORY = 50_000
-# A turn that waits for another may come so many times sooner than at the target's pace.
-MAX_SPEED_UP = 20
-# A peak outside the window that is so much higher than any within it gets a warning.
-HIGHER_PEAK = 1.25
-MANY_TICKS, COARSE_SECONDS = 10, 0.5
-PLOTTED_POINTS = 240
+# Made-up arrivals go on for so many windows.
+POISSON_WINDOWS = 5
+# A log is short if a pool would be so much fuller had it gone on. A shorter one yet is one burst.
+SHORTFALL, BURST_SECONDS = 0.05, 10.0
+LONGEST_WARM_UP_OF_SESSIONS = 3600.0
+# A long trace is simulated in parts of about so many requests.
+PART_REQUESTS = 200_000
 
 
-class Window(NamedTuple):
-    trace: Trace  # all that can bear on it, in the order of arrival
-    start: float
-    seconds: float
-    whole_from: float  # From this time on, `trace` lacks no request that is in flight.
+class Log(NamedTuple):
+    """What is kept of a trace: the requests that decode, in the order of their arrival."""
+
+    name: str
+    arrivals: Arrivals
+    prefixes: Prefixes
+    began_at: datetime | None
 
 
-def read_requests_of(
-    file: PromptFile, config: SizeConfig, tokenize: Tokenizer | None, say: Callable[[str], object]
-) -> Trace:
-    """With all that sizing needs, or an error that says what is missing. Text needs `tokenize`."""
-    entries: Iterable[Entry] = itertools.islice(file.entries, config.count)
-    first = next(iter(entries))
-    entries, total = itertools.chain([first], entries), None
-    if file.clock.question:
-        raise KVFillError(f"the times of {file.path.name} cannot be used: {file.clock.question}")
-    if tokenize:
-        if first.time is None and first.session is None:
-            entries, total = sample_of(entries)
-        entries = _as_lengths(entries, tokenize)
-    notices: list[str] = []
-    trace = read_trace(file, entries, notices.append)
-    for line in [file.summary(total or len(trace)), *notices]:
-        say(line)
-    if total and total > len(trace):
-        say(f"A random sample of {len(trace)} stands for them.")
-    if trace.time_fault:
-        raise KVFillError(f"the times of {trace.name} cannot be used: {trace.time_fault}")
-    if not (trace.has_times or config.rate):
-        raise KVFillError(
-            f"{trace.name} has no arrival times: name their field with --time-field, or give the "
-            "requests a second with --rate"
-        )
-    outputs = trace.requests["output_len"]
-    if config.output_len:
-        outputs[outputs == UNKNOWN] = config.output_len
-    elif not trace.has_outputs:
-        raise KVFillError(
-            f"{trace.name} has no output lengths: name their field with --output-field, or give "
-            "one for all with --output-len"
-        )
-    if not (outputs[decoding_requests(trace, say)] > 1).any():
-        raise KVFillError(f"no request of {trace.name} has a second output token to time")
-    if arrivals.sessions_begin_together(trace) and len(trace) > 1 and not config.rate:
-        say("All of its sessions begin at the same moment. --rate would spread them out.")
-    return trace
-
-
-def _as_lengths(entries: Iterable[Entry], tokenize: Tokenizer) -> Iterator[Entry]:
-    """Of a text, only its length is kept, and what it shares with the start of another."""
-    entries = iter(entries)
-    while some := list(itertools.islice(entries, TOKENIZED_AT_ONCE)):
-        if odd := next((entry for entry in some if entry.is_length_only), None):
-            raise KVFillError(f"{odd.where}: it holds only a length, and the first a prompt")
-        for entry, tokens in zip(some, tokenize(some), strict=True):
-            whole = np.array(tokens[: len(tokens) - len(tokens) % TEXT_BLOCK_TOKENS], np.int32)
-            ids = [zlib.crc32(block.tobytes()) for block in whole.reshape(-1, TEXT_BLOCK_TOKENS)]
-            blocks = None if entry.is_addition else Blocks(ids, TEXT_BLOCK_TOKENS, False)
-            yield replace(entry, prompt_len=len(tokens), blocks=blocks)
-
-
-def _rounded_to(times: Floats) -> float | None:
-    """The step of a clock that is so coarse that most requests come together with another."""
-    ticks = np.unique(times)
-    if not MANY_TICKS <= len(ticks) < len(times) / 2:
-        return None
-    step = float(np.median(np.diff(ticks)))
-    return step if step >= COARSE_SECONDS else None
+def log_of(trace: Trace, config: SizeConfig) -> Log:
+    arrivals, prefixes = timing.arrivals_of(trace)
+    arrivals = _decoding(timing.in_order(arrivals, config.max_tpot_ms / 1000))
+    return Log(
+        trace.name, arrivals, prefixes, None if config.rate else getattr(trace, "began_at", None)
+    )
 
 
 class Traffic:
-    """Before any trial, each token is taken to come at the target's pace."""
+    """Where it matters how long a request lasts, a token is taken to need the target's time."""
 
-    def __init__(self, file: Trace, config: SizeConfig, max_model_len: int | None = None) -> None:
-        self._file, self._config, self._max_model_len = file, config, max_model_len
-        self.pace = config.max_tpot_ms / 1000
+    def __init__(self, log: Log, config: SizeConfig, max_model_len: int | None = None) -> None:
+        self.name, self.prefixes = log.name, log.prefixes
+        self.pace, self.window = config.max_tpot_ms / 1000, config.window
         self.caveats: list[Caveat] = []
-        self._is_poisson = bool(config.rate) and arrivals.sessions_begin_together(file)
-        trace = self._arriving(config.rate, self.caveats)
-        load = Load.at_pace(trace, self.pace)
-        self.window = self._busiest(trace, load)
-        self.summary = self._summary(trace, load)
-
-    def multiplied(self, multiple: float) -> Window:
-        """The window, with so many times the users."""
-        if multiple == 1:
-            return self.window
-        if self._is_poisson and self._config.rate:
-            trace = self._arriving(self._config.rate * multiple, [])
-            return self._busiest(trace, Load.at_pace(trace, self.pace))
-        return self.window._replace(trace=arrivals.overlaid(self.window.trace, multiple))
-
-    def _arriving(self, rate: float | None, caveats: list[Caveat]) -> Trace:
-        if rate is None:
-            trace = arrivals.in_order(self._file, self.pace)
-        else:
-            at_rate = arrivals.poisson if self._is_poisson else arrivals.rescaled
-            trace = at_rate(self._file, rate, self.pace, self._config.window)
-        prompts, outputs = trace.requests["prompt_len"], trace.requests["output_len"]
-        outputs[prompts < 2] = 0
-        if self._max_model_len and (room := self._max_model_len - prompts).min() < outputs.max():
-            fitted = np.minimum(outputs, room.clip(0))
-            if not (fitted > 1).any():
-                raise KVFillError(
-                    f"no request of {trace.name} leaves room for its output within the server's "
-                    f"--max-model-len, {self._max_model_len}"
-                )
-            if lost := 1 - fitted.sum() / outputs.sum():
-                count = counted(int(np.count_nonzero(fitted < outputs)), "request")
-                caveats.append(
-                    SizeKind.TOO_LONG(share=lost, requests=count, longest=self._max_model_len)
-                )
-            outputs[:] = fitted
-        return trace if outputs.all() else trace.take(outputs > 0)
-
-    def _busiest(self, trace: Trace, load: Load) -> Window:
-        times, sessions = trace.requests["time"], trace.requests["session"]
-        seconds = min(self._config.window, load.end - times[0])
-        start = load.busiest(seconds, times[0])
-        ends, stop = times + trace.requests["output_len"] * self.pace, start + seconds
-        whole_from = min(start, times[ends > start].min())
-        history = ends[(ends > whole_from) & (ends <= start)]
-        if len(history) > MAX_HISTORY:
-            whole_from = np.partition(history, -MAX_HISTORY)[-MAX_HISTORY]
-        matters = (ends > whole_from) & (times < stop)
-        may_follow = ~np.isnan(trace.requests["delay"]) & (times >= stop)
-        may_follow &= times < start + MAX_SPEED_UP * seconds
-        matters[may_follow] = np.isin(sessions[may_follow], sessions[matters])
-        return Window(trace.take(matters), start, float(seconds), float(whole_from))
-
-    def _summary(self, trace: Trace, load: Load) -> TrafficSummary:
-        times, lives = trace.requests["time"], trace.requests["output_len"] * self.pace
-        start, seconds, span = self.window.start, self.window.seconds, float(np.ptp(times))
-        # As long as it would take if it were repeated. A mere burst lasts as its requests do.
-        lasts = span * len(trace) / max(1, len(trace) - 1)
-        if is_short := lasts < lives.mean():
-            lasts = float(lives.mean())
-        if is_short and not self._config.rate:
-            self.caveats.append(SizeKind.SHORT_TRACE(span=span, life=lasts))
-        (highest, at), (within, _) = load.peak(), load.peak(start, start + seconds)
-        if highest > HIGHER_PEAK * within:
-            self.caveats.append(SizeKind.HIGHER_PEAK(at=at, times=highest / within))
-        near = self.window.trace.requests
-        if not self._config.rate and (tick := _rounded_to(near["time"])):
-            self.caveats.append(SizeKind.COARSE_TIMES(seconds=tick))
-        ends = near["time"] + near["output_len"] * self.pace
-        decoding = (np.minimum(ends, start + seconds) - np.maximum(near["time"], start)).clip(0)
-        tokens, busy_seconds = decoding / self.pace, min(seconds, lasts)
-        width = load.end / PLOTTED_POINTS
-        edges = np.arange(PLOTTED_POINTS) * width
-        return TrafficSummary(
-            requests=len(trace),
-            seconds=load.end,
-            requests_per_s=len(trace) / lasts,
-            tokens_per_s=trace.requests["output_len"].sum() / lasts,
-            window_start_s=start,
-            window_s=seconds,
-            window_requests_per_s=(tokens / near["output_len"]).sum() / busy_seconds,
-            window_tokens_per_s=tokens.sum() / busy_seconds,
-            peak_requests=load.most_requests(start, start + seconds),
-            mean_loads=load.mean(edges, width).round().tolist(),
-            peak_loads=[round(load.peak(edge, edge + width)[0]) for edge in edges],
+        self._repeats = False
+        arrivals = self._fitted(log.arrivals, max_model_len) if max_model_len else log.arrivals
+        self._longest_life = float(arrivals["output_len"].max()) * self.pace
+        # The first window begins at `start`, and its rates are those of `seconds` from there.
+        self.start = 0.0 if config.rate else float(arrivals["time"][0])
+        self.arrivals, self.seconds = (
+            self._at_rate(arrivals, config.rate) if config.rate else self._as_logged(arrivals)
         )
+        summary = summary_of(self.arrivals, self.pace, self.window, self.start, self.seconds)
+        self.summary = summary.model_copy(
+            update={"began_at": log.began_at, "repeats": self._repeats}
+        )
+
+    def summary_at(self, start: float) -> TrafficSummary:
+        """With the window that begins then."""
+        near = self.stretch(start, start + self.window).arrivals
+        return with_window(self.summary, near, self.pace, start)
+
+    @property
+    def counted(self) -> Arrivals:
+        """Without the warm-up."""
+        return self.arrivals[self._first_at(self.start) :]
+
+    @cached_property
+    def parts(self) -> list[Stretch]:
+        """Together they have every window."""
+        last = float(self.arrivals["time"][-1])
+        seconds = (last - self.start) * PART_REQUESTS / len(self.arrivals)
+        seconds = math.ceil(max(seconds, 8 * self._warm_up) / self.window) * self.window
+        # A turn with a delay has no place in time until all before it have been simulated.
+        if last - self.start < 2 * seconds or not np.isnan(self.arrivals["delay"]).all():
+            return [Stretch(self.arrivals, self.start, self._end)]
+        starts = np.arange(self.start, last - seconds / 2, seconds).tolist()
+        parts = map(self.stretch, starts, [*starts[1:], math.inf])
+        return [part for part in parts if len(part.arrivals)]
+
+    def stretch(self, start: float, stop: float) -> Stretch:
+        """With the windows that begin between these times."""
+        stop = min(stop + self.window * (1 - 1 / TICKS), self._end)
+        rows = slice(self._first_at(start - self._warm_up), self._first_at(stop))
+        return Stretch(self.arrivals[rows], start, stop)
+
+    @property
+    def _end(self) -> float:
+        """A pool that has not finished by then has long since missed its target."""
+        ends = 2 * (float(self.arrivals["time"][-1]) - self.start + self._longest_life)
+        return self.start + (math.ceil(ends / self.window) + 1) * self.window
+
+    @cached_property
+    def _warm_up(self) -> float:
+        some = self.arrivals["output_len"][:: 1 + len(self.arrivals) // PART_REQUESTS]
+        return 2 * float(np.quantile(some, 0.999, method="higher")) * self.pace
+
+    def _first_at(self, time: float) -> int:
+        return bisect.bisect_left(self.arrivals["time"], time)  # numpy would copy the column.
+
+    def _fitted(self, arrivals: Arrivals, max_model_len: int) -> Arrivals:
+        outputs = arrivals["output_len"]
+        fitted = np.minimum(outputs, (max_model_len - arrivals["prompt_len"]).clip(0))
+        if not (fitted > 1).any():
+            raise KVFillError(
+                f"no request of {self.name} leaves room for its output within the server's "
+                f"--max-model-len, {max_model_len}"
+            )
+        if cut := int(np.count_nonzero(fitted < outputs)):
+            lost, requests = 1 - fitted.sum() / outputs.sum(), counted(cut, "request")
+            self.caveats.append(
+                SizeKind.TOO_LONG(share=lost, requests=requests, longest=max_model_len)
+            )
+        outputs[:] = fitted
+        return _decoding(arrivals)
+
+    def _at_rate(self, arrivals: Arrivals, rate: float) -> tuple[Arrivals, float]:
+        if timing.sessions_begin_together(arrivals) or not timing.period_of(arrivals):
+            seconds = max(POISSON_WINDOWS * self.window, self._longest_life)
+            arrivals, period = timing.poisson(arrivals, rate, seconds)
+        else:
+            arrivals, period = timing.rescaled(arrivals, rate, self.pace)
+            is_whole = arrivals["time"][-1] < period and period >= self.window
+            if is_whole and not self._is_short(arrivals, period):
+                return arrivals, period
+        seconds = math.ceil(self.window / period) * period
+        return self._looped(arrivals, period, seconds), seconds
+
+    def _as_logged(self, arrivals: Arrivals) -> tuple[Arrivals, float]:
+        period, life = timing.period_of(arrivals), arrivals["output_len"].mean() * self.pace
+        if period >= BURST_SECONDS and self._is_short(arrivals, period):
+            self._repeats = not timing.sessions_begin_together(arrivals)
+        if self._repeats:
+            return self._looped(arrivals, period, period), period
+        span = float(arrivals["time"][-1]) - self.start
+        if span < life:
+            self.caveats.append(SizeKind.SHORT_TRACE(span=span, life=life))
+        # As long as it would take if it were repeated. A mere burst lasts as its requests do.
+        return arrivals, max(span * len(arrivals) / max(1, len(arrivals) - 1), float(life))
+
+    def _is_short(self, arrivals: Arrivals, period: float) -> bool:
+        outputs = arrivals["output_len"]
+        reached = np.minimum(outputs, min(round(period / self.pace), timing.LONGEST))
+        return bool(reached.sum() < (1 - SHORTFALL) * outputs.sum())
+
+    def _looped(self, arrivals: Arrivals, period: float, seconds: float) -> Arrivals:
+        """Earlier laps fill the pool, so that it is full when the first window begins."""
+        sessions = _longest_run_of_turns(arrivals)
+        warm_up = 2 * self._longest_life + min(sessions, LONGEST_WARM_UP_OF_SESSIONS)
+        return timing.looped(arrivals, period, self.start - warm_up, self.start + seconds)
+
+
+def _decoding(arrivals: Arrivals) -> Arrivals:
+    decodes = (arrivals["prompt_len"] >= 2) & (arrivals["output_len"] > 0)
+    if not decodes.all():
+        arrivals = arrivals[decodes]
+    if not np.isnan(arrivals["delay"]).all():
+        arrivals["delay"][timing.previous_turns(arrivals) == NO_TURN] = np.nan
+    return arrivals
+
+
+def _longest_run_of_turns(arrivals: Arrivals) -> float:
+    """The most seconds from a session's start to a turn with a delay."""
+    _, firsts, sessions = np.unique(arrivals["session"], return_index=True, return_inverse=True)
+    since: Floats = arrivals["time"] - arrivals["time"][firsts][sessions]
+    return float(since[~np.isnan(arrivals["delay"])].max(initial=0))

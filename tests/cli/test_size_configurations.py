@@ -18,8 +18,7 @@ def size(monkeypatch, tmp_path, no_child):
     monkeypatch.chdir(tmp_path)
     write_trace(tmp_path / "t.jsonl", steady(25, 30, 100, 100))
     # Drawing is slow, and tested elsewhere.
-    for name in ("traffic_plot", "trial_plots"):
-        monkeypatch.setattr(plots, name, lambda *given: {})
+    monkeypatch.setattr(plots, "plots_of", lambda result: {})
 
     def size(line, *slots):
         waiting = list(slots)
@@ -28,7 +27,9 @@ def size(monkeypatch, tmp_path, no_child):
             if not (most := waiting.pop(0)):
                 raise EngineError("the engine failed to start")
             devices = next((int(each.values[0]) for each in config.overrides), 1)
-            return VirtualPool(max_num_seqs=most, devices=devices)
+            return VirtualPool(
+                max_num_seqs=most, devices=devices, step_ms=10 if most < 100 else most / 10
+            )
 
         monkeypatch.setattr(job, "deployment_of", deployment_of)
         words = f"size m --prompts t.jsonl --max-tpot-ms 40 --window 5 {line}"
@@ -65,3 +66,13 @@ def test_the_worst_start_gives_the_answer(size):
 def test_starts_that_agree_get_no_caveat(size):
     assert size("--starts 2 --json r.json", 10, 10) == 0
     assert (load("r.json").replicas, load("r.json").caveats) == (3, [])
+
+
+def test_a_given_pool_is_ranked_by_the_time_that_the_same_requests_take(size, capsys):
+    """Their steps take 10.3 and 10 ms, which one start of each cannot tell from chance."""
+    assert size("--replicas 2 --vary tp=1,2 --out one", 103, 100) == 0
+    out = capsys.readouterr().out
+    assert ("-2.9%" in out, "tp=2 and tp=1 tie" in out, "--starts 3" in out) == (True,) * 3
+    assert size("--replicas 2 --vary tp=1,2 --out three --starts 3", *[103, 100] * 3) == 0
+    assert "tp=2 is the quickest" in capsys.readouterr().out
+    assert load("three/tp=1.json").start_tpot_ms == pytest.approx([10.3] * 3)

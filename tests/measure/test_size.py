@@ -1,5 +1,6 @@
 """`kvfill size --url`, over HTTP, against replicas whose capacity is worked out by hand."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -51,14 +52,14 @@ def test_steady_traffic(size):
     assert held.request_tpot_ms.p50 == pytest.approx(17.8, rel=0.03)
     assert held.tokens_per_s == pytest.approx(8.75 * 50, rel=0.04)
     assert (6 <= held.warm_requests <= 8, held.wait_ms.max < 20) == (True, True)
-    assert 8.75 <= result.requests_per_s_per_replica <= 10 < result.requests_per_s_that_failed
+    assert 8.5 <= result.requests_per_s_per_replica <= 10.1 < result.requests_per_s_that_failed
     # 16 GPUs cost 40 an hour, in which 35 * 50 * 3600 tokens are made.
     assert result.cost_per_million_tokens == pytest.approx(40 / 6.3)
-    assert result.cost_per_million_tokens_at_full_load == pytest.approx(40 / 6.3 / result.headroom)
-    assert "4 replicas (16 devices) hold the busiest 4 s at a mean of 17." in shown
-    assert "; 3 do not, as the target was missed" in shown
-    assert "A million output tokens cost 6.35 at the trace's mean rate" in shown
-    assert "it leaves out prefill, and the transfer of KV" in shown
+    assert (result.cost_per_hour, result.cost_per_month) == (40, 40 * 730)
+    measured = max(trial.tokens_per_s for trial in result.trials if trial.passed)
+    assert result.cost_per_million_tokens_at_full_load == pytest.approx(10e6 / 3600 / measured)
+    assert held.forecast_ms == pytest.approx(held.held_ms, rel=0.02)
+    assert "4 decode replicas (16 devices) behind a least-loaded router meet a mean of 20" in shown
 
 
 def test_bursty_traffic(size):
@@ -68,7 +69,7 @@ def test_bursty_traffic(size):
     assert (result.replicas, result.traffic.peak_requests) == (3, 30)
     assert outcomes(result) == {3: [], 2: ["queue"]}
     assert (result.failing_trial.queued_requests, result.holding_trial.peak_requests) == (3, 10)
-    assert "hold the busiest minute at a p90 of 20.0 ms a token; 2 do not, as the queue" in shown
+    assert "the queue grows" in shown
 
 
 def test_traffic_that_the_cache_limits(size):
@@ -85,13 +86,15 @@ def test_requests_that_outgrow_the_cache_are_preempted(size):
     pool = ScriptedPool(step_ms=10, cache_blocks=130)
     _, shown, result = size(pool, [(n / 100, 100, 300) for n in range(8)], "--max-tpot-ms", 40)
     assert (result.replicas, outcomes(result)) == (2, {2: [], 1: ["preemption"]})
-    assert "1 does not, as a full cache caused 3 preemptions" in shown
+    # Three wait for 1.6, 1.1 and 0.5 s, of the 27 s that all eight take.
+    assert result.failing_trial.preempted_share == pytest.approx(0.11, abs=0.02)
+    assert "had 3 preemptions (1" in shown
 
 
 def test_requests_go_out_on_time_however_far_behind_the_server_is(size):
     pool, sent = ScriptedPool(step_ms=10, max_num_seqs=4), []
     pool.on_request = lambda body: sent.append((pool.clock.now, body["max_tokens"]))
-    _, _, result = size(pool, steady(10, 1, 100, 77), "--max-tpot-ms", 40)
+    _, _, result = size(pool, steady(10, 1, 100, 77), "--max-tpot-ms", 40, "--window", 4)
     assert outcomes(result) == {2: [], 1: ["queue"]}
     times = [time for time, max_tokens in sent if max_tokens == 77]
     first = sum(
@@ -100,16 +103,49 @@ def test_requests_go_out_on_time_however_far_behind_the_server_is(size):
     assert np.diff(times[first : first + 10]) == pytest.approx([0.1] * 9, abs=1e-3)
 
 
-def test_a_client_that_cannot_keep_the_schedule_says_so(size):
-    pool = ScriptedPool(step_ms=10, ms_per_request=2)
+def test_a_refusal_is_a_limit_of_the_replica(size):
+    """Ten come at once, and it takes four."""
+    pool = ScriptedPool(step_ms=10, max_num_queued_reqs=4)
+    code, _, result = size(pool, [(0, 100, 50)] * 10, "--max-tpot-ms", 40)
+    assert (code, result.replicas, outcomes(result)) == (0, 3, {3: [], 2: ["refusal"]})
+    assert result.failing_trial.refused_requests == 1
 
-    def hold_up_the_client(stream):
-        pool.clock.now += 0.4 * (stream.tokens == 40 and stream.body["max_tokens"] == 50)
 
-    pool.on_token = hold_up_the_client
-    _, shown, result = size(pool, [*steady(4, 1, 100, 50), (0.7, 100, 9)], "--max-tpot-ms", 40)
-    assert "behind_schedule" in [caveat.kind for caveat in result.caveats]
-    assert "the client could not keep the schedule" in shown
+def test_a_server_that_refuses_everything_is_an_error(size):
+    pool = ScriptedPool(step_ms=10)
+
+    def close(stream):
+        pool.max_num_queued_reqs = 0 if Path("r.json").exists() else math.inf
+
+    pool.on_request = close
+    code, shown, result = size(pool, [(0, 9, 30), (5, 9, 30)], "--max-tpot-ms", 20)
+    assert (code, result.complete, "currently busy" in shown) == (1, False, True)
+
+
+def test_a_server_that_hangs_within_a_trial_is_an_error_however_short_the_trial(size):
+    pool = ScriptedPool(step_ms=10)
+    pool.on_token = lambda stream: stream.body["max_tokens"] == 77 and stream.tokens > 5
+    flags = "--max-tpot-ms", 20, "--window", 1, "--stall-timeout", 5
+    code, shown, result = size(pool, [(0, 9, 77)], *flags)
+    assert (code, result, "has stalled" in shown) == (1, None, True)
+
+
+def test_the_server_is_read_once_within_a_window_and_its_delay_is_not_taken_off(size):
+    """Each reading holds up the tokens for 100 ms."""
+
+    class Disturbed(ScriptedPool):
+        async def _metrics(self, request):
+            self.clock.now += 0.1
+            self.read_at.append(self.clock.now)
+            return await super()._metrics(request)
+
+    pool, sent = Disturbed(step_ms=10), []
+    pool.read_at = []
+    pool.on_request = lambda body: sent.append(pool.clock.now) if body["max_tokens"] == 77 else None
+    flags = "--max-tpot-ms", 20, "--percentile", 99.9, "--replicas", 1
+    _, _, result = size(pool, [(0, 9, 77)], *flags)
+    assert sum(sent[0] < time < sent[0] + 0.75 for time in pool.read_at) == 1
+    assert (result.replicas, result.trials[-1].held_ms > 50) == (None, True)
 
 
 def test_chunks_of_several_tokens_are_counted(size):
@@ -129,18 +165,17 @@ def test_a_server_with_no_metrics_is_sized_without_its_cache_or_a_cost(size):
     assert (code, "give --devices" in shown) == (1, True)
     code, shown, result = size(pool(), trace, "--max-tpot-ms", 20)
     assert (code, result.replicas, result.holding_trial.cache_usage_peak) == (0, 2, None)
-    assert "The server does not tell what share of the time went to filling" in shown
 
 
 def test_no_answer_is_a_failure(size):
     code, shown, result = size(ScriptedPool(step_ms=30), [(0, 9, 30)] * 4, "--max-tpot-ms", 20)
     assert (code, result.complete, result.replicas) == (1, True, None)
-    assert "even with one user on each, the target was missed with a mean of 30.0 ms" in shown
+    assert "even the shortest context, of 9 tokens, takes 30 ms a token" in shown
 
 
 def test_a_near_miss_is_not_rounded_to_the_target(size):
     _, shown, _ = size(ScriptedPool(step_ms=20.03), [(0, 9, 30)], "--max-tpot-ms", 20)
-    assert "the target was missed with a mean of 20.03 ms" in shown
+    assert "took a mean of 20.03 ms" in shown
 
 
 def test_a_server_that_dies_within_a_trial_leaves_the_finished_ones(size):

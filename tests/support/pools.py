@@ -9,8 +9,11 @@ import json
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
+import pytest
+from aiohttp import web
 
 from kvfill.measure import SizeConfig
 from kvfill.measure.backend import CacheReading, EngineInfo, Replay, Run, Scheduled, Timeline
@@ -21,6 +24,7 @@ from kvfill.measure.results.models import Provenance
 from kvfill.measure.sizing import job
 from tests.support.scripted_server import ScriptedServer
 
+BUSY = "The engine is currently busy and cannot accept new requests."
 UNTOLD = dict.fromkeys(("dtype", "hardware", "kvfill", "vllm", "torch", "python", "date"), "-")
 
 
@@ -41,6 +45,8 @@ class ScriptedPool(ScriptedServer):
     counts: bool = True
     keeps_bodies: bool = False
     ms_per_request: float = 0.0
+    max_num_queued_reqs: float = math.inf
+    refusals: int = 0
 
     def __post_init__(self):
         super().__post_init__()
@@ -48,6 +54,18 @@ class ScriptedPool(ScriptedServer):
 
     def _blocks(self, streams):
         return sum(math.ceil((len(each.body["prompt"]) + each.tokens) / 16) for each in streams)
+
+    async def _complete(self, request):
+        """vLLM refuses before it answers, or in the stream if others got in meanwhile."""
+        await request.read()
+        if len(self._running) + len(self._waiting) < self.max_num_queued_reqs:
+            return await super()._complete(request)
+        error = {"message": BUSY, "type": "Service Unavailable", "param": None, "code": 503}
+        self.refusals += 1
+        if self.refusals % 2:
+            return web.json_response({"error": error}, status=503)
+        text = f"data: {json.dumps({'error': error})}\n\ndata: [DONE]\n\n"
+        return web.Response(text=text, content_type="text/event-stream")
 
     def _step(self):
         for stream in [each for each in self._waiting if each.transport.is_closing()]:
@@ -83,6 +101,8 @@ class VirtualPool:
     max_model_len: int = 1 << 16
     devices: int = 2
     slowdown: object = lambda trial, batch: 1  # of a step. Calibration is trial 0.
+    tokens_a_step: object = None  # by the batch, with speculation
+    client_is_slow: object = lambda trial: False
     schedules: list = field(default_factory=list)
     num_front_ends, caches_prefixes = 1, False
 
@@ -90,15 +110,13 @@ class VirtualPool:
         monkeypatch.setattr(job, "deployment_of", lambda *_, **__: self)
         return job.run_size(SizeConfig(prompts=prompts, **settings), on_progress)
 
-    def sizer(self, monkeypatch, prompts, **settings):
-        monkeypatch.setattr(job, "deployment_of", lambda *_, **__: self)
-        return job.sizer_of(SizeConfig(prompts=prompts, **settings), ignore)
-
     def tokenize(self, entries):
         return (list(entry.text.encode()) for entry in entries)
 
     def open(self, largest_batch):
-        self.info = EngineInfo(self.max_model_len, "", 1000, 0, 1 << 20)
+        self.info = EngineInfo(
+            self.max_model_len, "", 1000, 0, 1 << 20, 2 * bool(self.tokens_a_step)
+        )
         return self
 
     def __enter__(self):
@@ -116,15 +134,17 @@ class VirtualPool:
 
     def run(self, prompts, output_len):
         batch = [Scheduled(each, output_len, 0, None, 0) for each in prompts]
-        played = self._played(batch, math.inf, 0)
-        usage = played.readings[0].usage
-        return Run([[]] * len(batch), played.timeline, cache_usage=usage)
+        played = self.replayed(batch, math.inf, 0, 1e-6)
+        usage = played.readings[0].fullest
+        run = Run([[]] * len(batch), played.timeline, cache_usage=usage)
+        run.preemptions = played.preemptions
+        return run
 
-    def play(self, schedule, lead, until):
+    def play(self, schedule, lead, until, read_at):
         self.schedules.append(list(schedule))
-        return self._played(self.schedules[-1], until, len(self.schedules))
+        return self.replayed(self.schedules[-1], until, len(self.schedules), read_at)
 
-    def _played(self, requests, until, trial):
+    def replayed(self, requests, until, trial, read_at):
         contexts, left = [len(r.prompt) for r in requests], [r.output_len for r in requests]
         due = sorted((r.at, index) for index, r in enumerate(requests) if r.after is None)
         followers = {r.after: index for index, r in enumerate(requests)}
@@ -132,7 +152,6 @@ class VirtualPool:
         now, held, preemptions, rows, readings = 0.0, 0, 0, [], []
         while now < until and (due or waiting or running):
             if not (waiting or running):
-                readings.append(CacheReading(now, 0.0, 0.0, 0.0))
                 now = max(now, due[0][0])
             while due and due[0][0] <= now:
                 at, index = heapq.heappop(due)
@@ -149,22 +168,32 @@ class VirtualPool:
             ms = self.step_ms + self.ms_per_request * len(running)
             ms += self.ms_per_1k_tokens * held / 1000
             took = ms * self.slowdown(trial, len(running)) / 1000
-            readings.append(CacheReading(now + took, 0.0, *[held / self.cache_tokens] * 2))
-            now, held = now + took, held + len(running)
+            if now + took >= read_at and not readings:
+                readings.append(CacheReading(now + took, held / self.cache_tokens))
+            now, most = now + took, self.tokens_a_step(len(running)) if self.tokens_a_step else 1
             for index in running:
-                rows.append((index, now))
-                contexts[index], left[index] = contexts[index] + 1, left[index] - 1
+                gained = min(most, left[index])
+                rows.append((index, now, gained))
+                contexts[index], left[index] = contexts[index] + gained, left[index] - gained
+                held += gained
                 if not left[index]:
                     held -= contexts[index]
                     if index in followers:
                         at = now + requests[followers[index]].at
                         heapq.heappush(due, (at, followers[index]))
             running = [index for index in running if left[index]]
-        request, time = np.array(rows).T
-        ones = np.ones(len(time), np.int64)
-        timeline = Timeline(request.astype(np.int64), time, ones, ones.astype(float))
-        finished, readings = np.array(left) == 0, [r for r in readings if r.time > 0]
-        seconds = min(now, until)
-        return Replay(
-            timeline, sent, sent, finished, seconds, False, preemptions, 0, set(), readings
-        )
+        request, time, tokens = np.array(rows).T
+        timeline = Timeline(request.astype(int), time, tokens.astype(int), np.ones(len(time)))
+        replay = Replay(timeline, sent, sent, np.array(left) == 0, min(now, until))
+        replay.speculates, replay.preemptions = bool(self.tokens_a_step), preemptions
+        replay.readings, replay.client_was_slow = readings, self.client_is_slow(trial)
+        return replay
+
+
+@pytest.fixture
+def size(monkeypatch, tmp_path):
+    def size(pool, trace, max_tpot_ms=20, window=5, **settings):
+        path = trace if isinstance(trace, Path) else write_trace(tmp_path / "t.jsonl", trace)
+        return pool.size(monkeypatch, path, max_tpot_ms=max_tpot_ms, window=window, **settings)
+
+    return size

@@ -45,6 +45,7 @@ FIRST_HEAD_START = 8
 SMALL_TOKEN_BUDGET = 2048  # vLLM's least default for the tokens that one step prefills
 # A shorter wait for the next request to begin may be a hiccup, and shows no limit.
 PATIENCE_SECONDS = 2.0
+QUEUE_LIMIT = "what the server takes at once, by --max-num-queued-reqs or -tokens"
 ADMISSION_LIMIT = "what the server runs at once, by --max-num-seqs or its KV cache"
 
 
@@ -147,7 +148,9 @@ class Server:
     def caches_prefixes(self) -> bool:
         return self.metrics.cache_config.get("enable_prefix_caching") == "True"
 
-    def play(self, schedule: Iterable[Scheduled], lead: float, until: float) -> Replay:
+    def play(
+        self, schedule: Iterable[Scheduled], lead: float, until: float, read_at: float
+    ) -> Replay:
         workers = self.workers_per_rank * self.info.num_ranks
         prompts = [
             (each._replace(prompt=[]), prompt_text(each.prompt), len(each.prompt))
@@ -163,7 +166,12 @@ class Server:
                 route = Route(self.front_ends.clients[each.route], {})
                 request = self.bodies.request(fields, text, length, route)
                 requests.append(request._replace(at=each.at, after=each.after))
-            return replayed(LoadGenerator(self.front_ends, requests, until), lead, workers)
+            return replayed(
+                LoadGenerator(self.front_ends, requests, until, expects_refusals=True),
+                lead,
+                read_at,
+                workers,
+            )
 
         if self._counted_from > MAX_STREAMS:
             with suppress(UncountedTokens):
@@ -209,7 +217,7 @@ class Server:
         fields = self.bodies.streaming(max_tokens, counts)
         requests = self.bodies.batch(fields, prompts, lengths, front_ends.routes)
         before = front_ends.metrics()
-        load = LoadGenerator(front_ends, requests)
+        load = LoadGenerator(front_ends, requests, expects_refusals=True)
         load.run(together)
         try:
             answers = read_answers(load)
@@ -217,15 +225,17 @@ class Server:
             if counts:
                 raise
             answers, self._counted_from = [], len(lengths)
-        if load.stagger:
+        if load.stagger or load.refused:
             time.sleep(0.2)  # for the requests that were still on their way
-        expected = before.total("generation_tokens") + load.num_ended * max_tokens
+        expected = before.total("generation_tokens") + load.finished.sum() * max_tokens
         after = front_ends.metrics(
             lambda now: (
                 now.total("generation_tokens") >= expected
                 and now.num_requests <= before.num_requests
             )
         )
+        if load.refused:
+            raise BatchRefused(QUEUE_LIMIT, len(lengths) - len(load.refused))
         if load.stagger:
             return load.stagger
         if not answers:

@@ -11,7 +11,7 @@ from kvfill.measure.caveats import Caveat
 from kvfill.measure.engines.http.caveats import ServerKind
 from kvfill.measure.engines.http.load import LoadGenerator
 from kvfill.measure.engines.http.metrics import Metrics
-from kvfill.measure.engines.http.observed import Observed, engine_step_ms, timeline_of
+from kvfill.measure.engines.http.observed import BUSY, Observed, engine_step_ms, timeline_of
 from kvfill.measure.engines.http.ranks import lengths_by_rank
 from kvfill.measure.results.timer import Gaps, steady_window
 
@@ -27,7 +27,9 @@ async def together(load: LoadGenerator) -> None:
     That tells a limit from a slow admission.
     """
     await load.wait_until(
-        lambda: load.num_started == load.num_due or load.stagger or load.is_over()
+        lambda: (
+            load.num_started + len(load.refused) == load.num_due or load.stagger or load.is_over()
+        )
     )
     if load.stagger:
         return
@@ -67,6 +69,7 @@ class ObservedBatch(Observed):
         )
         if self._gaps is None:
             return run
+        run.client_was_slow = self.busy_share(self._gaps) > BUSY
         at_start, at_end = self.scraped or (Metrics(), Metrics())
         run.caveats = list(self.caveats(self._gaps, at_start.num_requests - len(self.lengths)))
         is_alone = all(each.kind != ServerKind.FOREIGN_TRAFFIC.kind for each in run.caveats)

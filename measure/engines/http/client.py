@@ -15,6 +15,7 @@ Value = TypeVar("Value")
 MAX_QUOTED = 400
 COMPLETIONS = "/v1/completions"
 PIECE_BYTES = 1 << 15
+OVERLOADED = (429, 503)
 
 
 class ServerError(KVFillError):
@@ -23,6 +24,10 @@ class ServerError(KVFillError):
 
 class StatusError(ServerError):
     """The server answered, with something other than 200."""
+
+
+class Overloaded(StatusError):
+    """The server has no room for a request now, as with --max-num-queued-reqs."""
 
 
 def base_url(given: str) -> str:
@@ -144,7 +149,8 @@ class Client:
         if location := response.headers.get("Location"):
             return StatusError(f"{status}: it points to {self.quote(location)}")
         data = await response.read()
+        kind = Overloaded if response.status in OVERLOADED else StatusError
         try:
-            return StatusError(f"{status}: {self.quote(json.loads(data)['error']['message'])}")
+            return kind(f"{status}: {self.quote(json.loads(data)['error']['message'])}")
         except (ValueError, LookupError, TypeError, RecursionError):
-            return StatusError(f"{status}: {self.quote(data or response.reason)}")
+            return kind(f"{status}: {self.quote(data or response.reason)}")

@@ -7,6 +7,7 @@ and when to hang up.
 import asyncio
 import gc
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from time import perf_counter, thread_time
@@ -15,10 +16,11 @@ from typing import NamedTuple, TypeAlias
 import aiohttp
 import numpy as np
 
-from kvfill.measure.engines.http.client import COMPLETIONS, Client
+from kvfill.measure.engines.http.client import COMPLETIONS, Client, Overloaded
 from kvfill.measure.engines.http.front_ends import FrontEnds
 
 TICK_SECONDS = 0.05
+LATE_REFUSAL = re.compile(rb'data: ?\{"error".*"code": ?503')
 Profile: TypeAlias = Callable[["LoadGenerator"], Coroutine[None, None, None]]
 
 
@@ -50,18 +52,24 @@ class LoadGenerator:
     """Its times are seconds since `began_at`, which is by `perf_counter`."""
 
     def __init__(
-        self, front_ends: FrontEnds, requests: Sequence[Request], until: float = math.inf
+        self,
+        front_ends: FrontEnds,
+        requests: Sequence[Request],
+        until: float = math.inf,
+        expects_refusals: bool = False,
     ) -> None:
         """No request is sent from `until` on."""
         self.front_ends, self.requests, self.until = front_ends, requests, until
+        self._expects_refusals = expects_refusals
+        self.refused: list[int] = []
+        self._refusal: tuple[float, Overloaded] | None = None  # the latest, and its request's time
         self.due_at, self.sent_at = (np.full(len(requests), math.inf) for _ in range(2))
         self.finished = np.zeros(len(requests), bool)
         self.reads: list[list[tuple[float, bytes]]] = [[] for _ in requests]
         self.scrapes: list[Scrape] = []
         self.stagger: Stagger | None = None
         self.num_due = self.num_sent = self.num_started = self.num_ended = 0
-        self.tokens_in_flight = 0  # roughly
-        self.began_at = self._heard_at = self._first_ended_at = 0.0
+        self.began_at = self.heard_at = self._silent_since = self._first_ended_at = 0.0
         self._followers: dict[int | None, list[int]] = defaultdict(list)
         for index, request in enumerate(requests):
             self._followers[request.after].append(index)
@@ -77,9 +85,15 @@ class LoadGenerator:
         finally:
             if collects:
                 gc.enable()
+        # A server that is full goes on with its other requests. One that does not is broken.
+        if self._refusal and self.heard_at < self._refusal[0]:
+            raise self._refusal[1]
 
     def now(self) -> float:
         return perf_counter() - self.began_at
+
+    def is_idle(self) -> bool:
+        return self.num_ended == self.num_sent
 
     def is_over(self) -> bool:
         return self.num_ended == self.num_due
@@ -138,33 +152,46 @@ class LoadGenerator:
                     send(index)
 
     async def _read(self, index: int) -> None:
-        request, reads, tokens = self.requests[index], self.reads[index], 0
         self.sent_at[index] = self.now()
+        if self.is_idle():  # An idle server has not stalled.
+            self._silent_since = self.now()
         self.num_sent += 1
-        opening = request.client.open(self._session, COMPLETIONS, request.body, request.headers)
-        async with opening as response:
-            async for data in response.content.iter_any():
-                now = perf_counter() - self.began_at
-                reads.append((now, data))
-                if b"data:" in data:  # A comment only keeps the connection alive.
-                    self._heard_at = now
-                    gained = 1 if tokens else self._started(request, now)
-                    tokens += gained
-                    self.tokens_in_flight += gained
-        self.tokens_in_flight -= tokens
-        self._first_ended_at = self._first_ended_at or self.now()
-        self.finished[index] = True
+        try:
+            await self._stream(self.requests[index], self.reads[index])
+        except Overloaded as error:
+            if not self._expects_refusals:
+                raise
+            self.refused.append(index)
+            self._refusal = self.sent_at[index], error
+        else:
+            self._first_ended_at = self._first_ended_at or self.now()
+            self.finished[index] = True
         self.num_ended += 1
         self._send_those_after(index, self.now())
         self._changed.set()
 
-    def _started(self, request: Request, now: float) -> int:
-        """Returns the tokens that it holds."""
-        if self.num_ended and not self.stagger:
+    async def _stream(self, request: Request, reads: list[tuple[float, bytes]]) -> None:
+        client, has_started = request.client, False
+        async with client.open(
+            self._session, COMPLETIONS, request.body, request.headers
+        ) as response:
+            async for data in response.content.iter_any():
+                now = perf_counter() - self.began_at
+                if b"data:" in data:  # A comment only keeps the connection alive.
+                    if not has_started:
+                        has_started = True
+                        self._started(client, data, now)
+                    self.heard_at = now
+                reads.append((now, data))
+
+    def _started(self, client: Client, data: bytes, now: float) -> None:
+        # vLLM checks its queue again after it has answered 200.
+        if LATE_REFUSAL.search(data):
+            raise Overloaded(f"the server at {client.url} refused a request: {client.quote(data)}")
+        if self._first_ended_at and not self.stagger:
             self.stagger = Stagger(self.num_started, self._first_ended_at, now)
         self.num_started += 1
         self._changed.set()
-        return request.prompt_len + 1
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
@@ -179,10 +206,11 @@ class LoadGenerator:
 
     async def _watch(self) -> None:
         client = self.front_ends.first
-        while self.now() - self._heard_at < client.stall_seconds:
+        while (
+            self.is_idle()
+            or self.now() - max(self.heard_at, self._silent_since) < client.stall_seconds
+        ):
             self._ticks.append((self.now(), thread_time()))
-            if self.num_sent == self.num_ended:  # An idle server has not stalled.
-                self._heard_at = self.now()
             await asyncio.sleep(TICK_SECONDS)
         raise client.stalled("no token")
 

@@ -146,13 +146,17 @@ class Observed:
         chunks = [each.num_chunks for each in arrivals if gaps.start < each.time <= gaps.end]
         # The client did not get these before the next one.
         late = 1 - len(chunks) / sum(chunks) if chunks else 0.0
-        edges = np.linspace(gaps.start, gaps.end, parts + 1)
-        busy = max(itertools.starmap(self.load.busy_share, itertools.pairwise(edges)))
+        busy = self.busy_share(gaps, parts)
         if busy > BUSY or late > LATE:
             who = "client" if busy > BUSY else "client, or something between it and the engine,"
             yield ServerKind.SLOW_CLIENT(who=who, busy=busy, late=late)
         elif gaps.is_bunched:
             yield ServerKind.BUNCHED_TOKENS()
+
+    def busy_share(self, gaps: Gaps, parts: int = 1) -> float:
+        """Of the client, in the busiest part."""
+        edges = np.linspace(gaps.start, gaps.end, parts + 1)
+        return max(itertools.starmap(self.load.busy_share, itertools.pairwise(edges)))
 
     def _unheard_tokens(self, heard: float) -> float:
         """The most of our own that the server can have counted, and the client not."""

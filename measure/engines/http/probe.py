@@ -1,5 +1,6 @@
 """A few short requests, which show what a server is and does."""
 
+import itertools
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -37,9 +38,10 @@ def probe(front_ends: FrontEnds, bodies: Bodies) -> ServerFacts:
     # ones could be the padding at its end, so these are greedy.
     fields = bodies.streaming(PROBE_TOKENS, True) | {"return_token_ids": True, "temperature": 0}
     requests = bodies.batch(fields, texts, lengths, front_ends.routes)
-    load = LoadGenerator(front_ends, requests)
+    load = LoadGenerator(front_ends, requests, expects_refusals=True)
     load.run(to_the_end)
-    answers = read_answers(load)
+    answers = list(itertools.compress(read_answers(load), load.finished))
+    lengths = lengths[: len(answers)]
     receipt = _repeat_one_token(client, bodies)
 
     after = _counting(front_ends, before, len(lengths) * PROBE_TOKENS)
