@@ -4,16 +4,15 @@ They are counts, so one run is enough. `kvfill compare` would prefill again for 
 """
 
 import argparse
+import json
 
 from benchmarks.measuring import print_headings, print_row
 from benchmarks.real_text import texts
-from kvfill.core.recording.reader import RecordingReader
 from kvfill.log import WarningCollector
 from kvfill.measure.comparison.probes import run_probed
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.local.engine import running_engine
-from kvfill.measure.fills.choice import RealOptions, stitching_of
-from kvfill.measure.fills.starter import cached_starter
+from kvfill.measure.fills.fill import USUAL_TAIL
 from kvfill.measure.inputs.passages import stitched_prompts
 from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import ignore
@@ -27,25 +26,30 @@ def main():
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--context", type=int, default=4096)
     parser.add_argument("--technical", action="store_true", help="see benchmarks.real_text")
+    parser.add_argument("--tails", type=int, nargs="+", default=[USUAL_TAIL])
+    parser.add_argument("--real", type=json.loads, default={}, help="options of the strategy")
     args = parser.parse_args()
 
     length = ["--max-model-len", str(args.context + 256)]
     flags = EngineFlags(args.model, [*FLAGS, *length, "--no-enable-prefix-caching"])
     real_text = [flags.tokenizer.encode(text)[: args.context] for text in texts(args.technical)]
     with running_engine(flags, "prefill", WarningCollector(), ignore) as engine:
-        folder = cached_starter(engine, flags, RealOptions(), BATCH, ignore)
-        stitched = list(stitched_prompts(RecordingReader(folder), [args.context] * BATCH, [0]))
-        # A real prefill starts its requests in turns, so it needs longer for as many full steps.
-        staggered = Workload(engine.info, OUTPUT_LEN, may_prefill=True).shape({args.context: BATCH})
+        real = {"name": "real", **args.real}
+        engine.set_strategy(real)
+        passages = list(stitched_prompts(engine.texts(), [args.context] * BATCH, [0]))
         print_headings("KV", "experts a step", "hottest expert's load")
-        for name, choice, prompts, output_len in (
-            ("real prefill of real text", "prefill", real_text, staggered.output_len),
-            ("real", stitching_of(folder), stitched, OUTPUT_LEN),
-            ("random", "random", real_text, OUTPUT_LEN),
-            ("constant", "constant", real_text, OUTPUT_LEN),
+        for name, choice, prompts, tail in (
+            ("real prefill of real text", "prefill", real_text, args.context),
+            *((f"real, with a tail of {tail}", real, real_text, tail) for tail in args.tails),
+            ("real, with its own passages", real, passages, 1),
+            ("random", "random", real_text, 1),
+            ("constant", "constant", real_text, 1),
         ):
             engine.set_strategy(choice)
-            probed = run_probed(engine, prompts, output_len)
+            engine.uncached_prompt_tokens = tail
+            # Requests that compute much start in turns, so need longer for as many full steps.
+            shape = Workload(engine.info, OUTPUT_LEN, tail).shape({args.context: BATCH})
+            probed = run_probed(engine, prompts, shape.output_len)
             print_row(name, f"{probed.distinct_experts:.2f}", f"{probed.hottest_expert_load:.2f}")
 
 

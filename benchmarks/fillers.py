@@ -13,7 +13,7 @@ from kvfill.core.recording.folder import RecordingFolder
 from kvfill.core.recording.manifest import StoredLayer
 from kvfill.core.recording.page_file import PageFileWriter, prompt_id, token_bytes
 from kvfill.core.recording.rotary import RotaryLayers
-from kvfill.measure.fills.config import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES
+from kvfill.core.starter.openings import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES
 from kvfill.plugins import Cache, Request
 from kvfill.plugins.checks import ask_offer
 

@@ -24,7 +24,10 @@ from benchmarks.workloads import SHAPES, Workload
 
 TESTS = Path(__file__).parents[1] / "tests"
 NOT_RUN = "not run: there is no CUDA device"
-ENGINE_CHECK = "replay and stitching in an engine with cuda graphs"
+ENGINE_CHECKS = {
+    "replay and stitching in an engine with cuda graphs": "engine/test_cuda_graphs.py",
+    "a server's own starter, and a sparse model under each fill": "engine/test_real_on_a_gpu.py",
+}
 STRATEGIES_NEED = ("pydantic", "pluggy")
 STITCHED_TOKENS = 1024
 LLAMA = "llama-3-8b"
@@ -87,16 +90,16 @@ def run_tests(file, on_gpu):
     return [account.getvalue()] if code else []
 
 
-def run_engine(on_gpu):
+def run_engines(check, file, on_gpu):
     try:
         version("vllm"), version("kvfill")
     except PackageNotFoundError as error:
-        print_row(ENGINE_CHECK, f"not run: {error.name} is not installed")
+        print_row(check, f"not run: {error.name} is not installed")
         return []
     if not on_gpu:
-        print_row(ENGINE_CHECK, NOT_RUN)
+        print_row(check, NOT_RUN)
         return []
-    return run_tests("engine/test_cuda_graphs.py", on_gpu)
+    return run_tests(file, on_gpu)
 
 
 def workload_for(case, device):
@@ -188,7 +191,10 @@ def main():
     name = torch.cuda.get_device_name(device) if on_gpu else "No GPU, so this is only a rehearsal"
     print(f"{name}: torch {torch.__version__}, numba {version('numba')}\n")
     print_headings("check", "result")
-    failures = run_engine(on_gpu)  # First, while this process holds none of the device's memory.
+    failures = []
+    # First, while this process holds none of the device's memory.
+    for check, file in ENGINE_CHECKS.items():
+        failures += run_engines(check, file, on_gpu)
     failures += run_tests("core/writer/test_device.py", on_gpu) + run_benchmark(device)
     if failures:
         sys.exit("\n" + "\n".join(failures))

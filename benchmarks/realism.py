@@ -12,17 +12,13 @@ from transformers import AutoModelForCausalLM
 from benchmarks.measuring import print_headings, print_row
 from benchmarks.real_text import texts
 from kvfill.core.recording.page_file import token_bytes
-from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.recording.replay.endings import EndingIndex
-from kvfill.core.recording.replay.stitching import Stitching
 from kvfill.log import WarningCollector
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.local.engine import running_engine
-from kvfill.measure.fills.choice import RealOptions, replay_of, stitching_of
-from kvfill.measure.fills.starter import cached_starter
-from kvfill.measure.inputs.passages import DEFAULT_BANK_MIB, stitched_prompts
+from kvfill.measure.fills.choice import replay_of
+from kvfill.measure.inputs.passages import stitched_prompts
 from kvfill.measure.progress import ignore
-from kvfill.plugins import RecordingReader as Passages
 
 FLAGS = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "2G"]
 
@@ -33,11 +29,10 @@ def score(model, passage, output):
     return float(logits.log_softmax(-1)[range(len(output)), output].mean())
 
 
-def last_passages(folder, prompts):
+def last_passages(starter, prompts):
     """Each from its first token, and with the prompt's last one."""
-    recording, passages = RecordingReader(folder), Passages(folder).prompts
-    tokens = [(recording.tokens(prompt), True) for prompt in recording.manifest.prompts]
-    index = EndingIndex(Stitching(recording.manifest, DEFAULT_BANK_MIB), tokens)
+    passages = [starter.tokens(index).tolist() for index in range(len(starter.lengths))]
+    index = EndingIndex(starter.stitching, [(token_bytes(each), True) for each in passages])
     endings = (index.longest_ending(token_bytes(prompt)) for prompt in prompts)
     return [passages[passage][: end + 1] for passage, end in endings]
 
@@ -53,15 +48,16 @@ def main():
     flags = EngineFlags(args.model, [*FLAGS, "--no-enable-prefix-caching"])
     real_text = [flags.tokenizer.encode(text)[: args.context] for text in texts()[: args.count]]
     with running_engine(flags, "prefill", WarningCollector(), ignore) as engine:
-        folder = cached_starter(engine, flags, RealOptions(), args.count, ignore)
-        stitched = list(stitched_prompts(RecordingReader(folder), [args.context] * args.count, [0]))
-        endings = last_passages(folder, stitched)
-        tiling = replay_of(folder) | {"max_computed_tokens": 0}
+        engine.set_strategy("real")
+        stitched = list(stitched_prompts(engine.texts(), [args.context] * args.count, [0]))
+        endings = last_passages(engine.texts(), stitched)
+        (folder,) = engine.connector.recording.on_workers(lambda worker: worker.store.folder)
+        tiling = replay_of(folder) | {"on_miss": "tile", "max_computed_tokens": 0}
         runs = {
             "real prefill of real text": ("prefill", real_text, [p[-256:] for p in real_text]),
             "real prefill of the stitched prompts": ("prefill", stitched, endings),
             "real prefill of the last passages alone": ("prefill", endings, endings),
-            "real": (stitching_of(folder), stitched, endings),
+            "real": ("real", stitched, endings),
             "tile": (tiling, stitched, endings),
             "random": ("random", stitched, endings),
         }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,6 +86,17 @@ class Run:
     clock_mhz: float | None = None
     caveats: list[Caveat] = field(default_factory=list)  # of the point that it is a run of
 
+    def leave_out_tails(self, lengths: Iterable[int], tail: int | None) -> None:
+        """They were asked for, so they are no prefill that a fill failed to spare."""
+        asked = sum(min(length, tail or 1) - 1 for length in lengths)
+        if self.fidelities or self.prefilled_tokens <= asked:
+            self.prefilled_tokens = max(0, self.prefilled_tokens - asked)
+
+
+def tail_params(tail: int | None) -> dict[str, Any]:
+    """The fields by which a request leaves its last tokens to the engine."""
+    return {"kv_transfer_params": {"kvfill": {"uncached_prompt_tokens": tail}}} if tail else {}
+
 
 class Scheduled(NamedTuple):
     prompt: list[int]
@@ -137,6 +148,8 @@ class NeverTogether(Exception):
 
 
 class Backend(Protocol):
+    uncached_prompt_tokens: int | None  # of each request in `run`
+
     @property
     def info(self) -> EngineInfo: ...
 

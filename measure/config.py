@@ -10,7 +10,7 @@ from kvfill.measure.config_types import Count, Flag, Length, Positive, StrategyC
 from kvfill.measure.prompt_options import FILE_KINDS, PromptOptions
 
 DEFAULT_OUTPUT_LEN = 32
-# Not strategies of the connector: a measurement turns each into one, once it knows its engine.
+# `kvfill.plugins` has these names too, but takes torch to import.
 AUTO, REAL = "auto", "real"
 # With no token for this long a server has stalled. A real prefill is silent for minutes, and the
 # death of a server that kvfill started is seen at once.
@@ -20,6 +20,14 @@ MAX_CONFIGURATIONS, MAX_STARTS = 64, 100
 SAMPLING, SERVER, SEVERAL = "sampling", "a running `vllm serve`", "several configurations"
 
 OutputLen: TypeAlias = Annotated[Length, Flag("TOKENS", "tokens that each request generates")]
+Tail: TypeAlias = Annotated[
+    Count | None,
+    Flag(
+        "N",
+        "let the engine compute each prompt's last N tokens, outside the timed steps (default: 256 "
+        "where the text of --prompts gets a stitched past, and otherwise 1)",
+    ),
+]
 FirstRequests: TypeAlias = Annotated[Count | None, Flag("N", "read only its first N requests")]
 
 

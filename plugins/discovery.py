@@ -12,11 +12,8 @@ from kvfill.errors import StrategyError
 from kvfill.plugins import hooks
 from kvfill.plugins.strategy import Strategy, StrategyOptions
 
-# `kvfill bench` and `kvfill compare` call a real prefill by this name.
-PREFILL = "prefill"
-RESERVED_NAMES = (PREFILL, "real", "auto")
-# They also take these, unless a plugin has the name.
-AUTO, REAL = "auto", "real"
+# A real prefill, the engine's own real KV, and the choice by the model.
+RESERVED_NAMES = PREFILL, REAL, AUTO = "prefill", "real", "auto"
 
 
 @dataclass(frozen=True)
@@ -71,12 +68,6 @@ def find_strategy(name: str) -> type[Strategy]:
     registry = discover()
     if name in registry.clashes:
         raise StrategyError(registry.clashes[name])
-    if name in (AUTO, REAL) and name not in registry.usable:
-        raise StrategyError(
-            f"{name!r} is for `kvfill bench`, and is not a strategy of the connector. For real "
-            "KV, run `kvfill record MODEL --out DIR`, and give the strategy "
-            '{"name": "replay", "path": "DIR", "on_miss": "stitch"}'
-        )
     if name not in registry.usable:
         unknown = f"unknown strategy {name!r}; installed: {', '.join(registry.usable)}"
         raise StrategyError("; ".join([unknown, *registry.failures]))

@@ -13,7 +13,8 @@ from kvfill.core.recording.manifest import RecordedPrompt
 from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.recording.replay.catalog import Catalog
 from kvfill.core.recording.replay.raw_pages import Budget, RawPages
-from kvfill.core.recording.replay.stitching import Stitching
+from kvfill.core.recording.replay.stitching import DEFAULT_BANK_MIB, Stitching
+from kvfill.core.recording.replay.texts import Texts
 from kvfill.errors import StrategyError
 from kvfill.plugins.inputs import Cache, Fidelity, Offer, Request
 from kvfill.plugins.strategy import Strategy, StrategyOptions
@@ -45,25 +46,28 @@ class Stitched:
     tokens: int | None = None
 
 
+class BankOptions(StrategyOptions):
+    bank_mib: int = Field(
+        DEFAULT_BANK_MIB,
+        ge=0,
+        le=1 << 20,
+        description="The most that a device keeps of the recording. Stitched contexts are "
+        "copied from an eighth of it.",
+    )
+    pinned_mib: int = Field(
+        4096,
+        ge=0,
+        le=1 << 24,
+        description="The most host memory that each GPU worker pins for the rest of the "
+        "recording. It is rounded down to a power of 2.",
+    )
+
+
 class ReplayStrategy(Strategy):
     """Subclass this and write `choose`. kvfill checks the recording, and moves its bytes."""
 
-    class Options(StrategyOptions):
+    class Options(BankOptions):
         path: str = Field(min_length=1, description="The recording's folder, on every node.")
-        bank_mib: int = Field(
-            2048,
-            ge=0,
-            le=1 << 20,
-            description="The most that a device keeps of the recording. Stitched contexts are "
-            "copied from an eighth of it.",
-        )
-        pinned_mib: int = Field(
-            4096,
-            ge=0,
-            le=1 << 24,
-            description="The most host memory that each GPU worker pins for the rest of the "
-            "recording. It is rounded down to a power of 2.",
-        )
         verify: bool = Field(True, description="Check every byte's checksum at start-up.")
 
     options: Options
@@ -134,10 +138,13 @@ class ReplayStrategy(Strategy):
             stitching=self._stitching,
         )
 
+    def texts(self) -> Texts:
+        return Texts.of(self.reader, self._stitching)
+
     @cached_property
     def _stitching(self) -> Stitching | None:
         stitches = "stitched" in self.fidelities()
-        return Stitching(self.reader.manifest, self.options.bank_mib) if stitches else None
+        return Stitching.of(self.reader.manifest, self.options.bank_mib) if stitches else None
 
     def _stitch(self, request: Request, index: int | None, tokens: int | None) -> int:
         if not (stitching := self._stitching):

@@ -27,7 +27,7 @@ class Replay(ReplayStrategy):
 
     class Options(ReplayStrategy.Options):
         on_miss: Literal["tile", "stitch", "prefill"] = Field(
-            "tile",
+            "stitch",
             description="For a prompt that was not recorded: repeat a recorded one's pages, stitch "
             "recorded ones into a context of its length, or let the engine compute it.",
         )

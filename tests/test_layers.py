@@ -29,7 +29,8 @@ RECORDING = (*BASICS, "kvfill.text", *map(module_of, PAGE_FORMAT), "kvfill.core.
 # The first folder that holds a file decides what it may import.
 ALLOWED = {
     "core/writer": (*BASICS, "numpy", "numba", "llvmlite", "triton", "kvfill.core.writer"),
-    "core/vllm": (*CORE, "vllm", "prometheus_client", "huggingface_hub"),
+    "core/starter": (*CORE, "kvfill.strategies", "platformdirs"),
+    "core/vllm": (*CORE, "kvfill.text", "vllm", "prometheus_client", "huggingface_hub"),
     # What a recording is made of lies below the contract, whose reader uses it.
     **dict.fromkeys(PAGE_FORMAT, ("torch", "pydantic", *map(module_of, PAGE_FORMAT))),
     "core/recording": (*RECORDING, "numpy", "pydantic"),

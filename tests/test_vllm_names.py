@@ -14,9 +14,9 @@ import vllm
 from kvfill.cli.commands import check
 from kvfill.cli.main import main
 from kvfill.core.vllm import requirement
-from kvfill.core.vllm.features import CONNECTOR, REPLAY
+from kvfill.core.vllm.features import CONNECTOR, REAL_KV, REPLAY
 from kvfill.errors import MissingVLLMError
-from kvfill.measure.engines.features import CHATS, CHECKED_KV, FEATURES, IN_PROCESS, REAL_KV
+from kvfill.measure.engines.features import CHATS, CHECKED_KV, FEATURES, IN_PROCESS
 from tests.support.installed import IS_NEWEST
 from tests.support.processes import ROOT
 

@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from kvfill import CONNECTOR_NAMES
 from kvfill.cli.commands.check_prompts import check_prompts
 from kvfill.cli.flags import add_flags
 from kvfill.core.vllm.requirement import NEWEST, TESTED, installed_version, untested_notice
@@ -82,7 +83,7 @@ def _transfer_config(given: str) -> dict[str, Any]:
     if not _check_connector(config, engine_args):
         raise KVFillError(
             f"'kv_connector' must be \"KVFillConnector\", not {config.get('kv_connector')!r}; to "
-            f'use kvfill under the name "DecodeBenchConnector", add "{MODULE}": "kvfill"'
+            f'use kvfill under the name of a built-in connector, add "{MODULE}": "kvfill"'
         )
     return config
 
@@ -91,6 +92,7 @@ def _check_connector(config: dict[str, Any], engine_args: dict[str, Any]) -> boo
     """Whether kvfill is, or is among, the connectors that this config names."""
     from kvfill.core.config import parse_config
     from kvfill.core.recording.preflight import preflight
+    from kvfill.core.starter.strategy import Real
     from kvfill.plugins import ReplayStrategy
     from kvfill.plugins.options import unknown_key
 
@@ -112,9 +114,9 @@ def _check_connector(config: dict[str, Any], engine_args: dict[str, Any]) -> boo
         )
     if name == "KVFillConnector" and not is_ours(config):
         raise KVFillError(f'{MODULE!r} must be "kvfill", or be left out, not {module!r}')
-    if name in ("KVFillConnector", "DecodeBenchConnector") and is_ours(config):
+    if name in CONNECTOR_NAMES and is_ours(config):
         strategy = parse_config(extra).strategy
-        if isinstance(strategy, ReplayStrategy):
+        if isinstance(strategy, ReplayStrategy) and not isinstance(strategy, Real):
             preflight(strategy.reader, engine_args)
         return True
     return False

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from kvfill.core.recording.errors import RecordingError
-from kvfill.core.recording.manifest import RecordedPrompt, read_manifest
+from kvfill.core.recording.manifest import Manifest, RecordedPrompt, read_manifest
 from kvfill.core.recording.mapping import map_file
 from kvfill.core.recording.page_file import TOKENS, prompt_id, tensors_for
 from kvfill.core.recording.safetensors import ITEM_BYTES, StoredTensor, read_header
@@ -30,8 +30,8 @@ class MappedPages(NamedTuple):
 
 
 class RecordingReader:
-    def __init__(self, folder: Path) -> None:
-        self.manifest = read_manifest(folder)
+    def __init__(self, folder: Path, manifest: Manifest | None = None) -> None:
+        self.manifest = manifest or read_manifest(folder)
         self.folder = folder.resolve()
         # The Hugging Face cache keeps a repository's files in `blobs`, and links to them.
         snapshots = (above for above in self.folder.parents if above.name == "snapshots")

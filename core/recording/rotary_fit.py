@@ -115,3 +115,17 @@ def _grouped(rules: Mapping[str, RotaryRule | None]) -> list[RotaryLayers]:
             empty = RotaryLayers(**rule.model_dump(), layers=[])
             by_rule.setdefault(rule.model_dump_json(), empty).layers.append(name)
     return list(by_rule.values())
+
+
+def merged(of_ranks: Sequence[Sequence[RotaryLayers]]) -> list[RotaryLayers]:
+    """Each layer gets the rule of the first rank that found one."""
+    rules: dict[str, RotaryRule | None] = {}
+    for found in (each for of_rank in of_ranks for each in of_rank):
+        for name in found.layers:
+            rules.setdefault(name, RotaryRule(**found.model_dump(exclude={"layers"})))
+    return _grouped(rules)
+
+
+def probe_prompt(ranks: Sequence[RankLayers], vocab_size: int, max_model_len: int) -> list[int]:
+    """Of an ordinary token: those at either end of a vocabulary are special, or never trained."""
+    return [vocab_size // 8] * min(probe_length(ranks), max_model_len)

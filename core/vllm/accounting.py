@@ -19,6 +19,8 @@ class Receipt:
     refills: int = 0
     recomputes: int = 0
     not_filled: str | None = None
+    uncached_prompt_tokens: int = 1
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Accounting:
             self.stats.add("recomputes")
         elif filled:
             self.stats.add(f"requests_filled:{receipt.fidelity}")
-            if prefilled:
+            if prefilled >= receipt.uncached_prompt_tokens:
                 self.warn_once(
                     "a request is filled only in part, and the rest gets a real prefill. Later "
                     "ones are only counted, in tokens_computed."

@@ -4,6 +4,9 @@ the supported versions, found by feature and not by number."""
 from __future__ import annotations
 
 import math
+import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +20,7 @@ from kvfill.core.cache.resolver import Group, GroupKind
 from kvfill.core.fill.replay.spare import SpareResources
 
 if TYPE_CHECKING:
+    from vllm import SamplingParams
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheSpec
     from vllm.v1.request import Request
@@ -212,3 +216,64 @@ def kv_scales(attention: Any) -> list[float] | None:
     if not hasattr(attention, "_k_scale_float"):
         return None
     return [attention._k_scale_float, attention._v_scale_float]
+
+
+def engine_being_built() -> tuple[Any, Any]:
+    """Its core and its scheduler, or None for each. No hook hands a connector either."""
+    from vllm.v1.core.sched.interface import SchedulerInterface
+    from vllm.v1.engine.core import EngineCore
+
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
+    core, scheduler = (
+        next((owner for owner in owners if isinstance(owner, kind)), None)
+        for kind in (EngineCore, SchedulerInterface)
+    )
+    return core, scheduler
+
+
+def add_own_request(core: Any, name: str, prompt: list[int], params: SamplingParams) -> Request:
+    from vllm.v1.request import Request
+
+    hasher = core.request_block_hasher
+    request = Request(name, prompt, params, None, cache_salt=name, block_hasher=hasher)
+    core.scheduler.add_request(request)
+    return request
+
+
+def after_each_step(scheduler: Any, then: Callable[[Any], None]) -> Callable[[], object]:
+    """`then` gets the step's outputs before the front ends do. Returns what undoes this."""
+    update = scheduler.update_from_output
+
+    def updated(*args: Any, **kwargs: Any) -> Any:
+        outputs = update(*args, **kwargs)
+        then(outputs)
+        return outputs
+
+    scheduler.update_from_output = updated
+    return lambda: delattr(scheduler, "update_from_output")
+
+
+def limit_prefix_hits(manager: Any, longest_hit: Callable[[Request], int | None]) -> None:
+    """A connector's answer can only add to a local hit, so the lookup itself must stop."""
+    limit: int | None = None
+    look_up = manager.get_computed_blocks_for_connector
+
+    def limited(request: Request, *others: Any) -> Any:
+        nonlocal limit
+        limit = longest_hit(request)
+        try:
+            return look_up(request, *others)
+        finally:
+            limit = None
+
+    def find_within(
+        find: Callable[..., Any], hashes: Any, longest: int, *others: Any, **named: Any
+    ) -> Any:
+        return find(hashes, longest if limit is None else min(longest, limit), *others, **named)
+
+    manager.get_computed_blocks_for_connector = limited
+    for name in ("find_longest_cache_hit", "find_longest_cache_hit_per_group"):
+        if hasattr(manager.coordinator, name):
+            setattr(
+                manager.coordinator, name, partial(find_within, getattr(manager.coordinator, name))
+            )

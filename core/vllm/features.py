@@ -21,7 +21,12 @@ CONNECTOR = Feature(
         "vllm.utils.cpu_resource_utils": "get_cgroup_memory_limit",
         "vllm.utils.torch_utils": "available_cpu_count",
         "vllm.v1.core.kv_cache_manager": "KVCacheBlocks.blocks "
-        + members("KVCacheManager", "block_pool enable_caching watermark_blocks"),
+        + members(
+            "KVCacheManager",
+            "block_pool enable_caching watermark_blocks get_computed_blocks_for_connector",
+        ),
+        "vllm.v1.core.kv_cache_coordinator": "KVCacheCoordinator.find_longest_cache_hit",
+        "vllm.v1.engine.core": ("EngineCore"),
         "vllm.v1.core.sched.output": members(
             "SchedulerOutput", "new_block_ids_to_zero total_num_scheduled_tokens"
         ),
@@ -65,4 +70,24 @@ REPLAY = Feature(
     "replaying a recording",
     {"vllm.model_executor.layers.rotary_embedding": "_ROPE_DICT"},
     (CONNECTOR,),
+)
+REAL_KV = Feature(
+    "making real KV",
+    {
+        "vllm": "SamplingParams.update_from_generation_config",
+        f"{CONNECTORS}.base": members("KVConnectorBase_V1", "wait_for_save has_pending_push_work"),
+        "vllm.tokenizers": "cached_tokenizer_from_config",
+        "vllm.utils.gpu_sync_debug": "gpu_sync_allowed",
+        "vllm.v1.core.sched.output": members(
+            "SchedulerOutput", "kv_connector_block_state scheduled_cached_reqs scheduled_new_reqs"
+        ),
+        "vllm.v1.core.sched.scheduler": members(
+            "Scheduler", "add_request requests update_from_output"
+        ),
+        "vllm.v1.engine": members("EngineCoreOutputs", "outputs finished_requests scheduler_stats"),
+        "vllm.v1.engine.core": members(
+            "EngineCore", "scheduler model_executor request_block_hasher"
+        ),
+    },
+    (REPLAY,),
 )

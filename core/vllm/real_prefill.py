@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kvfill.core.config import FillConfig, parse_config
+from kvfill.core.config import ANY_MODEL, FillConfig, ModelTraits, parse_config
 from kvfill.plugins import Fidelity, Offer, Request, Strategy, StrategyOptions
 from kvfill.plugins.discovery import PREFILL
 
@@ -20,7 +20,9 @@ class RealPrefill(Strategy):
         return Offer(0)
 
 
-def parse_config_or_prefill(extra_config: Mapping[str, object]) -> FillConfig:
+def parse_config_or_prefill(
+    extra_config: Mapping[str, object], model: ModelTraits = ANY_MODEL
+) -> FillConfig:
     if extra_config.get("strategy") == PREFILL:
         return FillConfig(RealPrefill(StrategyOptions()))
-    return parse_config(extra_config)
+    return parse_config(extra_config, model)

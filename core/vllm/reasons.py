@@ -17,6 +17,8 @@ REASONS: dict[str, str | None] = {
     "prompt_embeds": "its prompt holds embeddings",
     "multimodal": "its prompt is multimodal",
     "streaming_input": "its prompt arrives in pieces",
+    "invalid_params": "its kv_transfer_params are not valid, as its receipt says",
+    "all_uncached": None,
     "not_offered": "the strategy supplies none of its tokens",
     "strategy_error": "the strategy failed on it",
     "recording_changed": "a file of the recording has changed",

@@ -1,5 +1,5 @@
 """Saves the KV of real prefills, chunk by chunk. It expects one request at a time, whose prompt
-lacks its last token, on an engine without prefix caching."""
+lacks its last token and has a cache salt of its own."""
 
 from __future__ import annotations
 
@@ -92,6 +92,10 @@ class PromptRecorder:
         if chunk.start == 0:
             self._cleared.clear()
         for group in self._groups:
+            if (
+                chunk.start and group.group.kind == "state"
+            ):  # The runner has copied it to its new block.
+                continue
             table = chunk.tables[group.group.index]
             new = [b for b in table[self._cleared.get(group.group.index, 0) :] if b != NULL_BLOCK]
             self._cleared[group.group.index] = len(table)

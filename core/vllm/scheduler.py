@@ -15,10 +15,13 @@ from kvfill.core.config import FillConfig
 from kvfill.core.fill.plan import GroupPlan, PlanBuilder, blocks_left_to_zero, columns_holding
 from kvfill.core.fill.startup import filled_for_each_request, warn_of_config
 from kvfill.core.recording.errors import RecordingChangedError
+from kvfill.core.starter.strategy import Real
 from kvfill.core.vllm import compat
 from kvfill.core.vllm.accounting import Accounting, Admission, Receipt
 from kvfill.core.vllm.reasons import reason_to_decline
-from kvfill.errors import StrategyError
+from kvfill.core.vllm.recorder import Chunk
+from kvfill.core.vllm.request_params import params_of
+from kvfill.errors import KVFillError, StrategyError
 from kvfill.plugins import Offer
 from kvfill.plugins import Request as StrategyRequest
 from kvfill.plugins.checks import ask_offer, blamed_on
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 NO_OFFER = Offer(0, key=0)
+MAX_ERROR_CHARS = 400
 
 
 @dataclass
@@ -39,6 +43,7 @@ class FillMetadata(KVConnectorMetadata):
 
     plans: Sequence[GroupPlan] = field(default_factory=list)
     redo_startup_fill: bool = False
+    chunk: Chunk | None = None  # of a prompt that is being recorded
 
 
 @dataclass
@@ -53,6 +58,7 @@ class RequestState:
     num_cached_tokens: int = 0  # its local prefix hit, when vLLM last asked
     awaits_blocks: bool = False  # vLLM has asked, and has not allocated since
     was_admitted: bool = False
+    wants_passages: bool = False
 
 
 class ConnectorScheduler:
@@ -63,7 +69,7 @@ class ConnectorScheduler:
     ) -> None:
         self.accounting = Accounting()
         self.requests: dict[str, RequestState] = {}
-        self._config = config
+        self._config, self.strategy = config, config.strategy
         groups = compat.describe_groups(vllm_config, kv_cache_config)
         for group in groups:
             if group.unknown_kind and not group.skipped:
@@ -79,13 +85,16 @@ class ConnectorScheduler:
         self._holds: dict[Request, ExitStack] = {}
         self._redo_startup_fill = False
         prefix_caching = vllm_config.cache_config.enable_prefix_caching
-        self._guards_exact_kv = prefix_caching and "exact" in config.strategy.fidelities()
+        self._caches_prefixes = prefix_caching
+        self._is_mostly_exact = "exact" in config.strategy.fidelities() and not isinstance(
+            config.strategy, Real
+        )
         with blamed_on(config.strategy, "start_scheduler"):
             config.strategy.start_scheduler()
         warn_of_config(config.strategy, prefix_caching)
         speculation = vllm_config.speculative_config
         has_several_mtp_modules = speculation is not None and speculation.use_multi_module_mtp()
-        if "exact" in config.strategy.fidelities() and has_several_mtp_modules:
+        if self._is_mostly_exact and has_several_mtp_modules:
             self.accounting.warn_once(
                 "this model drafts with several MTP modules, whose last positions KV alone cannot "
                 "restore. Replayed tokens are exact, but drafts and their acceptance can differ."
@@ -99,12 +108,10 @@ class ConnectorScheduler:
             manager.watermark_blocks = max(manager.watermark_blocks, self._num_state_groups)
 
     def on_new_request(self, request: Request) -> None:
-        if not isinstance(request.kv_transfer_params, dict):
-            request.kv_transfer_params = None  # The scheduler reads it next, and would raise.
-        offer = self._state_of(request).offer
-        if self._guards_exact_kv and offer.tokens and offer.fidelity != "exact":
-            # Otherwise an exact request could take approximate blocks from the prefix cache.
-            request.cache_salt = f"kvfill-approximate:{request.cache_salt}"
+        is_exact = _is_exact(self._state_of(request).offer)
+        if self._caches_prefixes and is_exact != self._is_mostly_exact:
+            # Exact and approximate requests share no block. The rarer kind is hashed again.
+            request.cache_salt = f"kvfill-apart:{request.cache_salt}"
             request.block_hashes.clear()
             request.update_block_hashes()
 
@@ -120,6 +127,12 @@ class ConnectorScheduler:
         """From the request's start, whatever the prefix cache holds."""
         state = self._state_of(request)
         return state.offer.tokens if self._would_fill(state) else 0
+
+    def longest_hit(self, request: Request) -> int | None:
+        """A tail is computed, even where a longer prompt has left filled blocks under it."""
+        state = self._state_of(request)
+        has_tail = state.receipt.uncached_prompt_tokens > 1 and not request.num_output_tokens
+        return state.offer.tokens if has_tail and not _is_exact(state.offer) else None
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
@@ -164,7 +177,12 @@ class ConnectorScheduler:
     def request_finished(self, request: Request) -> dict[str, Any] | None:
         self._release(request)
         state = self.requests.pop(request.request_id, None)
-        return {"kvfill": asdict(state.receipt)} if state else None
+        if state is None:
+            return None
+        receipt, strategy = asdict(state.receipt), self._config.strategy
+        if state.wants_passages and isinstance(strategy, Real):  # A recording's text is private.
+            receipt["passages"] = strategy.texts().to_json()
+        return {"kvfill": receipt}
 
     def reset_cache(self) -> None:
         """A sleep frees every block and then resets the cache."""
@@ -183,17 +201,37 @@ class ConnectorScheduler:
     def _state_of(self, request: Request) -> RequestState:
         state = self.requests.get(request.request_id)
         if state is None:
-            state = RequestState(Receipt(self._config.strategy.name), reason_to_decline(request))
-            self.requests[request.request_id] = state
+            state = self.requests[request.request_id] = self._new_state(request)
         if state.offered_at_output_tokens != request.num_output_tokens and not state.decline_reason:
             self._release(request)
             state.offered_at_output_tokens = request.num_output_tokens
             self._ask_strategy(request, state)
         return state
 
+    def _new_state(self, request: Request) -> RequestState:
+        state = RequestState(Receipt(self._config.strategy.name), reason_to_decline(request))
+        try:
+            params = params_of(request.kv_transfer_params)
+        except KVFillError as error:
+            state.receipt.error, state.decline_reason = (
+                str(error)[:MAX_ERROR_CHARS],
+                "invalid_params",
+            )
+            return state
+        tail = params.uncached_prompt_tokens or self._config.uncached_prompt_tokens
+        state.receipt.uncached_prompt_tokens = min(tail, request.num_prompt_tokens)
+        if tail > 1 and tail >= request.num_prompt_tokens:
+            state.decline_reason = state.decline_reason or "all_uncached"
+        state.wants_passages = params.passages
+        return state
+
     def _ask_strategy(self, request: Request, state: RequestState) -> None:
+        prompt, tail = request.prompt_token_ids, state.receipt.uncached_prompt_tokens
+        if tail > 1 and not request.num_output_tokens:
+            # To a strategy the prompt ends with the tail's first token, so none needs to know.
+            prompt = prompt[: 1 - tail]
         asked = StrategyRequest(
-            prompt=request.prompt_token_ids,
+            prompt=prompt,
             generated=request.num_output_tokens,
             adapter=request.lora_request.lora_name if request.lora_request else None,
         )
@@ -243,3 +281,7 @@ class ConnectorScheduler:
             wanted = table[columns.start : columns.stop]
             block_ids = array("I", [block.block_id for block in wanted])
             self._plan.add(group, columns.start, np.frombuffer(block_ids, np.int32), offer)
+
+
+def _is_exact(offer: Offer) -> bool:
+    return not offer.tokens or offer.fidelity == "exact"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from kvfill.measure.config import DEFAULT_OUTPUT_LEN, OutputLen, PromptsConfig, SavedConfig
+from kvfill.measure.config import DEFAULT_OUTPUT_LEN, OutputLen, PromptsConfig, SavedConfig, Tail
 from kvfill.measure.config_types import Count, Flag, Length, Positive, StrategyChoice
 
 DEFAULT_COMPARE_COUNT, DEFAULT_COMPARE_CONTEXT = 8, 1024
@@ -40,6 +40,7 @@ class CompareConfig(PromptsConfig, SavedConfig):
     tolerance: Annotated[
         Positive, Flag("PERCENT", "how far from real prefill a recommended strategy may be")
     ] = 5.0
+    uncached_prompt_tokens: Tail = None
     output_len: OutputLen = DEFAULT_OUTPUT_LEN
     repeats: Annotated[
         Length, Flag("N", "rounds to time (default: 5, and more while a verdict is open)")

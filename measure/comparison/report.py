@@ -15,6 +15,11 @@ VERDICTS: dict[Verdict | None, str] = {
 }
 COLUMNS: list[Column[Outcome]] = [
     Column("TTFT ms", "The batch's mean time to its first token.", lambda run: run.ttft_ms),
+    Column(
+        "tail",
+        "The last tokens of each prompt, which the engine computed.",
+        lambda run: run.uncached_prompt_tokens,
+    ),
     Column("step ms", "The median time of a decode step.", lambda run: run.step_ms),
     Column("step against prefill", "With its 95% interval.", lambda run: _change(run.step_change)),
     Column(

@@ -34,6 +34,7 @@ class Outcome(Model):
     own_prompts: bool | None = None
     verdict: Verdict | None = None
     findings: list[str] = []
+    uncached_prompt_tokens: int | None = None
 
 
 class CompareProvenance(Provenance):

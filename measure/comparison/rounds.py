@@ -31,7 +31,7 @@ MOST_ROUNDS, MOST_SECONDS = 30, 120
 
 
 def require_room(backend: Backend, lengths: Sequence[int], output_len: int) -> None:
-    workload = Workload(backend.info, output_len, may_prefill=True)
+    workload = Workload(backend.info, output_len, backend.info.max_model_len)
 
     def limit_at(count: int) -> str | None:
         return backend.exceeded_limit(workload.shape(Counter(lengths[:count])))
@@ -50,16 +50,15 @@ class Comparison:
         prompts: Sequence[list[int]],
         config: CompareConfig,
         provenance: CompareProvenance,
-        own_prompts: Mapping[str, Sequence[list[int]]],
+        tails: Mapping[str, int | None],
     ) -> None:
-        """A run in `own_prompts` has those in place of the others, with the same lengths."""
-        self._own_prompts = own_prompts
+        self._tails = tails
         self._engine = engine
         self._choices = {PREFILL: PREFILL, **choices}
         self._filled = list(choices)
         self._prompts = prompts
         # The same for all, so that every run has the same stretch of output where it can.
-        workload = Workload(engine.info, config.output_len, may_prefill=True)
+        workload = Workload(engine.info, config.output_len, engine.info.max_model_len)
         self._output_len = workload.shape(Counter(map(len, prompts))).output_len
         self._config = config
         self._provenance = provenance
@@ -82,7 +81,8 @@ class Comparison:
                 on_progress(Progress(f"{name}, {task}", done, total))
                 self._engine.set_strategy(self._choices[name])
                 self._engine.wipe_cache()  # No run may see another's.
-                prompts = self._own_prompts.get(name, self._prompts)
+                self._engine.uncached_prompt_tokens = self._tails.get(name)
+                prompts = self._prompts
                 if repeat:
                     self._time(name, prompts)
                 else:
@@ -109,7 +109,7 @@ class Comparison:
 
     def _check_exactness(self) -> None:
         exact = [name for name in self._filled if self._probed[name].run.fidelities == {"exact"}]
-        if exact := [name for name in exact if name not in self._own_prompts]:
+        if exact:
             check = ExactnessCheck(self._engine, self._prompts)
             self._agrees = {name: check.agrees(self._choices[name]) for name in exact}
 
@@ -147,9 +147,7 @@ class Comparison:
         for name, outcome in filled.items():
             if outcome.prefilled_tokens:
                 yield EngineKind.PREFILLED(name=name, tokens=outcome.prefilled_tokens)
-            if outcome.own_prompts:
-                yield ComparisonKind.OWN_PASSAGES(name=name)
-            if outcome.fidelity == "exact" and not outcome.own_prompts:
+            if outcome.fidelity == "exact":
                 yield from exactness_caveats(name, outcome.agrees_with_prefill)
         if any(outcome.preemptions for outcome in (real, *filled.values())):
             yield EngineKind.PREEMPTED(name="At this --count", preemptions="preemptions")
@@ -199,5 +197,5 @@ class Comparison:
             acceptance_length=pooled(timings).acceptance_length if speculative else None,
             agrees_with_prefill=self._agrees.get(name),
             hottest_expert_load=probed.hottest_expert_load,
-            own_prompts=name in self._own_prompts,
+            uncached_prompt_tokens=self._tails.get(name),
         )

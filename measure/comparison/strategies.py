@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 from kvfill.errors import KVFillError
 from kvfill.measure.comparison.config import CompareConfig
-from kvfill.measure.config import REAL
+from kvfill.measure.config import AUTO, REAL
 from kvfill.measure.config_types import StrategyChoice
-from kvfill.measure.fills.choice import Real, fill_of, parse_choice, replay_of
+from kvfill.measure.fills.choice import fill_of, replay_of
 from kvfill.measure.fills.fill import Fill
 from kvfill.plugins.discovery import discover, find_strategy
 from kvfill.strategies.replay import Replay
@@ -18,7 +18,7 @@ class ReplayOfThePrompts:
     """It becomes a `Fill` once a comparison has recorded its prompts."""
 
 
-Wanted: TypeAlias = Fill | Real | ReplayOfThePrompts
+Wanted: TypeAlias = Fill | ReplayOfThePrompts
 
 
 def fills_to_compare(config: CompareConfig, say: Callable[[str], object]) -> dict[str, Wanted]:
@@ -39,7 +39,7 @@ def fills_to_compare(config: CompareConfig, say: Callable[[str], object]) -> dic
 
 
 def _to_compare(choice: StrategyChoice, recording: str | Path | None) -> tuple[str, Wanted]:
-    if isinstance(choice, str) and choice != REAL and find_strategy(choice) is Replay:
+    if isinstance(choice, str) and choice not in (REAL, AUTO) and find_strategy(choice) is Replay:
         return Replay.name, fill_of(replay_of(recording)) if recording else ReplayOfThePrompts()
-    wanted = parse_choice(choice)
-    return (REAL if isinstance(wanted, Real) else wanted.name), wanted
+    fill = fill_of(REAL if choice == AUTO else choice)
+    return fill.name, fill

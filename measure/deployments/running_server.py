@@ -12,6 +12,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import kvfill
+from kvfill.core.recording.replay.stitching import DEFAULT_BANK_MIB, Stitching
+from kvfill.core.recording.replay.texts import Texts
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.config import (
@@ -36,12 +38,8 @@ UNKNOWN = "unknown"
 # `kvfill.plugins` has these names too, but takes torch to import.
 PREFILL, REPLAY = "prefill", "replay"
 TOKENIZED_AT_ONCE = 16
-REMEDY = 'Replay a recording with "on_miss": "stitch" for real KV.'
-CONNECTOR = {
-    "kv_connector": "KVFillConnector",
-    "kv_role": "kv_both",
-    "kv_connector_extra_config": {"strategy": "random"},
-}
+REMEDY = 'Give its connector "strategy": "real".'
+CONNECTOR = {"kv_connector": "KVFillConnector", "kv_role": "kv_both"}
 
 
 class RunningServer:
@@ -57,13 +55,17 @@ class RunningServer:
         model = str(config.model) if config.model else None
         announcer = Announcer(WarningCollector(), ignore)
         server = self._server = Server(clients, model, announcer, config.sampling_overrides(), seed)
+        if getattr(config, "uncached_prompt_tokens", None) and not server.probe.takes_tails:
+            raise KVFillError(
+                "--uncached-prompt-tokens needs the server to have this release of kvfill"
+            )
         name, fidelities = _served_strategy(server, wanted), server.probe.accounts.fidelities
         described = self._provenance = _provenance(server, config)
         # vLLM does not say what it runs on, and a GPU is the likely case.
         server.info = replace(server.info, is_on_gpu=described.vllm != UNKNOWN)
         if described.devices is None:
             on_progress(Progress("It does not say how many devices it has: --devices gives them."))
-        if "stitched" in fidelities and not recording:
+        if "stitched" in fidelities and not (recording or server.probe.texts):
             FillKind.OTHER_TEXT.warn()
         if "synthetic" in fidelities and described.expert_parallel:
             FillKind.SYNTHETIC_FILL.warn(why="it has experts", remedy=REMEDY)
@@ -73,12 +75,23 @@ class RunningServer:
                 f"attention; the server's log says if this is one. {REMEDY}"
             )
             on_progress(Progress(notice))
-        self._fill = Fill(name, name, {"name": name}, name in (PREFILL, REPLAY), False, recording)
-        # Without stitching, a replay is exact only for the recorded prompts themselves.
-        if recording and (name != REPLAY or "stitched" in fidelities):
-            from kvfill.measure.inputs.passages import DEFAULT_BANK_MIB
-
-            self._fill = replace(self._fill, stitched_bank_mib=DEFAULT_BANK_MIB)
+        texts = server.probe.texts
+        if recording and not texts:
+            # Without stitching, a replay is exact only for the recorded prompts themselves.
+            stitches = name != REPLAY or "stitched" in fidelities
+            texts = Texts.of(
+                recording, Stitching.of(recording.manifest, DEFAULT_BANK_MIB) if stitches else None
+            )
+        may_prefill = name == PREFILL or (name == REPLAY and not fidelities - {"exact"})
+        self._fill = Fill(
+            name,
+            name,
+            {"name": name},
+            may_prefill,
+            False,
+            texts,
+            takes_tails=server.probe.takes_tails,
+        )
 
     def open(self, largest_batch: int) -> AbstractContextManager[Opened]:
         return nullcontext(Opened(self._server, self._fill, self._provenance))
@@ -116,7 +129,7 @@ def _wanted_strategy(config: DeploymentConfig) -> str | None:
             "with --url, a strategy's options belong in the server's --kv-transfer-config; "
             "--strategy takes only a name, to check the server against"
         )
-    return REPLAY if config.strategy == REAL else config.strategy
+    return config.strategy
 
 
 def _seed(config: DeploymentConfig) -> int:
@@ -152,7 +165,8 @@ def _served_strategy(server: Server, wanted: str | None) -> str:
             "--strategy prefill, or install kvfill there and add to `vllm serve`: "
             f"--kv-transfer-config '{json.dumps(CONNECTOR)}'"
         )
-    if wanted and served not in (wanted, None) and ":" not in wanted:
+    is_real = wanted == REAL and served == REPLAY
+    if wanted and served not in (wanted, None) and ":" not in wanted and not is_real:
         raise KVFillError(f"{name} fills with {served}, not {wanted}: leave out --strategy")
     return served or UNKNOWN
 

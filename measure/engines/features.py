@@ -1,6 +1,6 @@
 """What each feature of the commands needs of vLLM. One that takes --url needs none of this."""
 
-from kvfill.core.vllm.features import CONNECTOR, CONNECTORS, HYBRID_PREFIXES, REPLAY
+from kvfill.core.vllm.features import CONNECTOR, CONNECTORS, HYBRID_PREFIXES, REAL_KV, REPLAY
 from kvfill.core.vllm.requirement import Feature, members
 
 EXPERTS = "vllm.model_executor.layers.fused_moe"
@@ -82,21 +82,10 @@ CHATS = Feature(
     },
     (TEXT,),
 )
-REAL_KV = Feature(
-    "making real KV",
-    {
-        f"{CONNECTORS}.base": "KVConnectorBase_V1.wait_for_save",
-        "vllm.utils.gpu_sync_debug": "gpu_sync_allowed",
-        "vllm.v1.core.sched.output": members(
-            "SchedulerOutput", "kv_connector_block_state scheduled_cached_reqs scheduled_new_reqs"
-        ),
-    },
-    (IN_PROCESS, REPLAY),
-)
 CHECKED_KV = Feature(
     "`record` or `compare`",
     {"vllm.v1.engine": "EngineCoreOutputs.packed_logprobs|EngineCoreOutput.new_logprobs"},
-    (REAL_KV,),
+    (REAL_KV, IN_PROCESS),
 )
 EXPERT_COUNTS = Feature(
     "counting an MoE's experts",

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from kvfill.core.vllm import plugin
-from kvfill.core.vllm.realism import why_values_matter
+from kvfill.core.vllm.realism import is_sparse, why_values_matter
 from kvfill.core.vllm.requirement import require
 from kvfill.errors import KVFillError
 from kvfill.measure.config import Override
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.tokenizers import TokenizerLike
+
+    from kvfill.core.config import ModelTraits
 
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken*", "*.tiktoken")
 FIT_TO_CACHE = -1  # vLLM's value for "the longest that the cache can hold"
@@ -117,8 +119,12 @@ class EngineFlags:
     def has_dummy_weights(self) -> bool:
         return bool(self.args.load_format == "dummy")
 
-    def why_values_matter(self, speculates: bool) -> str | None:
-        return why_values_matter(self.model_config, speculates)
+    @property
+    def traits(self) -> ModelTraits:
+        from kvfill.core.config import ModelTraits
+
+        why = why_values_matter(self.model_config, self.speculates)
+        return ModelTraits(why, is_sparse(self.model_config), self.has_dummy_weights)
 
     def sampling(self, overrides: Mapping[str, float]) -> dict[str, float]:
         """What `vllm serve` gives a request that names only the overrides."""

@@ -35,7 +35,7 @@ def engine_flags_of(
 def strategy_in(flags: EngineFlags, on_progress: OnProgress) -> StrategyChoice | None:
     """The strategy of a --kv-transfer-config that names kvfill's own connector."""
     try:
-        choice = strategy_of(flags.replaced_transfer or {})
+        choice = strategy_of(flags.replaced_transfer or {}, flags.traits)
     except KVFillError as error:
         raise KVFillError(f"--kv-transfer-config: {error}") from error
     if choice is not None:

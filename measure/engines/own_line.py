@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from kvfill import CONNECTOR_NAMES
 from kvfill.measure.engines.options import Option, value_of, words_of
 from kvfill.measure.engines.overrides import ActionOf
 from kvfill.measure.results.serve_line import secret
@@ -17,7 +18,6 @@ SECRET_KEY = (
 )
 SECRET_VALUE = re.compile(rf'("({SECRET_KEY})"\s*:\s*")(?:[^"\\]|\\.)+')
 URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/@\s]+(?=@)")
-FILLING_CONNECTORS = ("KVFillConnector", "DecodeBenchConnector", "PrefillBenchConnector")
 
 
 def without_secrets(options: Sequence[Option], action_of: ActionOf) -> list[Option]:
@@ -52,7 +52,7 @@ def serve_args(
     """Also how they differ from what was given. `needed` are flags to add, by their reasons."""
     words, notes = [model], []
     transfer = [option for option in options if option.name.startswith("--kv-transfer")]
-    fills = any(name in word for word in words_of(transfer) for name in FILLING_CONNECTORS)
+    fills = any(name in word for word in words_of(transfer) for name in CONNECTOR_NAMES)
     words += words_of([option for option in options if not (fills and option in transfer)])
     if fills:
         notes.append("the connector that fills the cache is left out, as its answers are not real")
@@ -69,9 +69,7 @@ def _other_connectors(option: Option) -> list[str]:
         config = json.loads(value_of(option))
         extra = config["kv_connector_extra_config"]
         others = [
-            each
-            for each in extra["connectors"]
-            if each.get("kv_connector") not in FILLING_CONNECTORS
+            each for each in extra["connectors"] if each.get("kv_connector") not in CONNECTOR_NAMES
         ]
         if others:
             extra["connectors"] = others

@@ -18,7 +18,11 @@ def own_transfer_config(
     if recipe and recipe["kv_connector"]:
         extra[REPLACES] = dict(recipe)
         for connector in filter(is_ours, _connectors(recipe)):
-            extra |= {k: v for k, v in (connector.get(EXTRA) or {}).items() if k == "on_preempt"}
+            extra |= {
+                k: v
+                for k, v in (connector.get(EXTRA) or {}).items()
+                if k in ("on_preempt", "uncached_prompt_tokens")
+            }
     return {
         "kv_connector": "DecodeBenchConnector",  # Some models admit no other name.
         "kv_connector_module_path": module,
@@ -27,13 +31,13 @@ def own_transfer_config(
     }
 
 
-def strategy_of(transfer: Mapping[str, Any]) -> StrategyChoice | None:
+def strategy_of(transfer: Mapping[str, Any], model: Any) -> StrategyChoice | None:
     """The strategy that a server would fill with. None unless the connector is kvfill's."""
     from kvfill.core.config import describe_strategy, parse_config
 
     for connector in filter(is_ours, _connectors(transfer)):
         extra = connector.get(EXTRA) or {}
-        strategy = parse_config(extra).strategy
+        strategy = parse_config(extra, model).strategy
         choice: StrategyChoice = extra.get("strategy") or describe_strategy(strategy, strategy.name)
         return choice
     return None

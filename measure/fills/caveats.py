@@ -6,7 +6,7 @@ from kvfill.measure.caveats import Kind
 class FillKind(Kind):
     SYNTHETIC_FILL = "A synthetic fill can measure this model wrong, because {why}. {remedy}"
     NOT_RECORDED = (
-        "The recording in {folder} lacks {lacking} of the {total} prompts, so they are not "
+        "The recording lacks {lacking} of the {total} prompts, so they are not "
         "replayed whole. Add them with `kvfill record` and the same --prompts and --context."
     )
     OTHER_TEXT = (

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
+from kvfill.core.starter.openings import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES
 from kvfill.measure.config import PromptsConfig
 from kvfill.measure.config_types import Count, Flag, Length
 from kvfill.measure.results.models import Result
-
-STARTER_PASSAGES, STARTER_PASSAGE_TOKENS = 32, 256
 
 
 class RecordConfig(PromptsConfig):

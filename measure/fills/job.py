@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kvfill.core.starter.openings import STARTER_PASSAGE_TOKENS, STARTER_PASSAGES
 from kvfill.core.vllm.requirement import require
 from kvfill.errors import KVFillError
 from kvfill.log import WarningCollector
@@ -9,12 +10,7 @@ from kvfill.measure.engines.features import CHECKED_KV
 from kvfill.measure.engines.flags import FIT_TO_CACHE
 from kvfill.measure.engines.job_flags import engine_flags_of, prompt_file_of
 from kvfill.measure.engines.tokenizer import require_count, tokenize
-from kvfill.measure.fills.config import (
-    STARTER_PASSAGE_TOKENS,
-    STARTER_PASSAGES,
-    RecordConfig,
-    RecordResult,
-)
+from kvfill.measure.fills.config import RecordConfig, RecordResult
 from kvfill.measure.progress import OnProgress, Progress
 
 
@@ -45,10 +41,10 @@ def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
         flags.args.max_model_len = FIT_TO_CACHE
 
     from kvfill.core.recording.folder import RecordingFolder
+    from kvfill.core.vllm.passages import write_passages
     from kvfill.measure.engines.local.engine import running_engine
     from kvfill.measure.fills.exactness import ExactnessCheck, exactness_caveats, sample_of
     from kvfill.measure.fills.record import record_prompts
-    from kvfill.measure.fills.starter import write_passages
     from kvfill.plugins.discovery import PREFILL
     from kvfill.strategies.replay import Replay
 
@@ -61,7 +57,8 @@ def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
             prompts = folder.prompts()
             numbers = range(len(prompts), config.count or STARTER_PASSAGES)
             tokens = config.context or STARTER_PASSAGE_TOKENS
-            prompts += write_passages(engine, flags, numbers, tokens, on_progress)
+            model, requests = engine.config.model_config, engine.connector.requests
+            prompts += engine.run_own(write_passages(requests, model, numbers, tokens), on_progress)
         recorded = record_prompts(engine, folder, prompts, on_progress)
         folder.flush()
         on_progress(Progress("Checking a replay against a real prefill"))

@@ -149,5 +149,33 @@ class RealPrompts(TrafficMix):
         return chosen[::-1]
 
 
+class FittedPrompts(TrafficMix):
+    """The user's prompts over a stitched past, each at its slice's mean length.
+
+    Only a prompt's end is computed, so its start can be cut, or padded to the length that it would
+    have grown to in a running server.
+    """
+
+    def __init__(
+        self, label: str, contexts: Distribution, real: RealPrompts, caveats: Sequence[Caveat] = ()
+    ) -> None:
+        super().__init__(label, contexts, caveats)
+        self._real = real
+
+    def prompts(self, batch: int) -> Iterator[list[int]]:
+        generator = np.random.default_rng(batch)
+        for prompt, length in zip(self._real.prompts(batch), self.lengths(batch), strict=True):
+            # Its own tokens in no order, in which n-gram drafting finds little to copy.
+            padding = generator.choice(prompt, max(0, length - len(prompt))).tolist()
+            yield padding + prompt[-length:]
+
+    def caveats_at(self, batch: int) -> list[Caveat]:
+        return [
+            each
+            for each in self._real.caveats_at(batch)
+            if each.kind == InputKind.PROMPTS_REPEAT.kind
+        ]
+
+
 def _whole(lengths: NDArray[np.float64]) -> list[int]:
     return list(np.rint(lengths).astype(np.int64).tolist())

@@ -1,33 +1,21 @@
 """Prompts whose text is what a stitched fill puts in the cache for them."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.recording.replay.endings import LEAST_SHARED_TOKENS
 from kvfill.core.recording.replay.stitching import Ints, Stitching
+from kvfill.core.recording.replay.texts import Texts
 from kvfill.measure.inputs.caveats import InputKind
-from kvfill.strategies.replay import Replay
-
-DEFAULT_BANK_MIB: int = Replay.Options.model_fields["bank_mib"].default
 
 
 def stitched_prompts(
-    recording: RecordingReader,
-    lengths: Sequence[int],
-    seed: Sequence[int],
-    bank_mib: int = DEFAULT_BANK_MIB,
+    texts: Texts, lengths: Sequence[int], seed: Sequence[int]
 ) -> Iterator[list[int]]:
     """A batch. No passage ends two prompts until each has ended one, and then at another place."""
-    stitching = Stitching(recording.manifest, bank_mib)
-
-    @functools.cache
-    def tokens_of(passage: int) -> Ints:
-        tokens = recording.tokens(recording.manifest.prompts[passage])
-        return np.frombuffer(tokens, "<i4").astype(np.int64)
-
+    stitching, tokens_of = texts.stitching, texts.tokens
+    assert stitching is not None
     stream = _stream_tokens(stitching, tokens_of)
     generator = np.random.default_rng(seed)
     passages = generator.permutation(len(stitching.lengths))

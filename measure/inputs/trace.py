@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 from kvfill.errors import KVFillError
 from kvfill.measure.inputs.caveats import InputKind
 from kvfill.measure.inputs.files import PromptFile
-from kvfill.measure.inputs.lengths import MEAN_TOLERANCE, Mix, RealPrompts, TrafficMix, decode_steps
+from kvfill.measure.inputs.lengths import (
+    MEAN_TOLERANCE,
+    FittedPrompts,
+    Mix,
+    RealPrompts,
+    TrafficMix,
+    decode_steps,
+)
 from kvfill.measure.inputs.records import Entry
 from kvfill.measure.inputs.sharing import sharing_of
 from kvfill.measure.inputs.trace_table import UNKNOWN, Trace, decoding_requests, read_trace
@@ -42,7 +49,7 @@ class Requests:
     prompts: Sequence[Sequence[int]] | None
     shared: float = 0.0  # the share of the prompts' tokens that repeat an earlier one's start
 
-    def mix(self, longest: int, kv_is_real: bool, stitches: bool) -> Mix:
+    def mix(self, longest: int, kv_is_real: bool, has_tail: bool) -> Mix:
         """`longest` is the longest context that can be measured."""
         fits = self.prompt_lens <= longest
         if not fits.any():
@@ -64,14 +71,18 @@ class Requests:
                 )
             )
         # A real prompt cannot be made to have grown, which is worth it only for its own KV.
-        if not self.prompts or stitches or (self.output_lens is not None and not kv_is_real):
+        if not self.prompts or (self.output_lens is not None and not (kv_is_real or has_tail)):
             return TrafficMix(self.name, contexts, caveats)
+        prompts = list(itertools.compress(self.prompts, fits))
+        if has_tail:
+            return FittedPrompts(
+                self.name, contexts, RealPrompts(self.name, prompts, steps[fits].tolist()), caveats
+            )
         mean = np.average(self.prompt_lens[fits], weights=steps[fits])
         if contexts.mean > mean * (1 + MEAN_TOLERANCE):
             caveats.append(
                 InputKind.PROMPTS_NOT_GROWN(file=self.name, sent=mean, grown=contexts.mean)
             )
-        prompts = list(itertools.compress(self.prompts, fits))
         return RealPrompts(self.name, prompts, steps[fits].tolist(), caveats)
 
 

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kvfill.core.recording.replay.texts import Texts
 from kvfill.measure.backend import Backend, BatchShape, EngineInfo
 from kvfill.measure.inputs.lengths import Mix, OneLength, Range
-
-if TYPE_CHECKING:
-    from kvfill.core.recording.reader import RecordingReader
+from kvfill.measure.inputs.passages import stitched_prompts
 
 
 @dataclass(frozen=True)
 class Workload:
     info: EngineInfo
     output_len: int
-    may_prefill: bool = False
-    recording: RecordingReader | None = None
+    prefilled_tokens: int = 0  # the most of a prompt that the engine computes
+    texts: Texts | None = None  # of the recording that is replayed
     traffic: Mix | None = None  # from a file, in place of contexts
-    stitched_bank_mib: int | None = None  # where the recording's passages are stitched
+
+    @property
+    def stitches(self) -> bool:
+        return bool(self.texts and self.texts.stitching)
 
     def mixes(self, contexts: Sequence[int | tuple[int, int]]) -> dict[Mix, int]:
         """Each mix to measure, and the longest context that was asked of it."""
@@ -42,8 +42,8 @@ class Workload:
 
     def shape(self, prompt_lengths: Mapping[int, int]) -> BatchShape:
         """With a real prefill, outputs are longer, so that all of them still overlap."""
-        extra = self._head_start(prompt_lengths) if self.may_prefill else 0
-        return BatchShape(prompt_lengths, self.output_len + extra, self.may_prefill)
+        extra = self._head_start(prompt_lengths)
+        return BatchShape(prompt_lengths, self.output_len + extra, self.prefilled_tokens > 1)
 
     def shape_of(self, mix: Mix, batch: int) -> BatchShape:
         return self.shape(Counter(mix.lengths(batch)))
@@ -59,21 +59,18 @@ class Workload:
         seed = max(lengths), len(lengths), repeat
         others: list[int] = []
         for length, count in Counter(lengths).items():
-            recorded = recorded_prompts(self.recording, length, count) if self.recording else []
-            yield from (array("i", tokens).tolist() for tokens in recorded)
+            recorded = recorded_prompts(self.texts, length, count) if self.texts else []
+            yield from map(list, recorded)
             others += [length] * (count - len(recorded))
-        if self.stitched_bank_mib is None:
+        if not self.stitches:
             yield from random_prompts(self.info.vocab_size, others, self._seeded(seed))
         else:
             yield from self.passages(others, seed)
 
     def passages(self, lengths: Sequence[int], seed: Sequence[int] = ()) -> Iterator[list[int]]:
         """For a fill that stitches."""
-        from kvfill.measure.inputs.passages import stitched_prompts  # Only this needs torch.
-
-        assert self.recording
-        assert self.stitched_bank_mib is not None
-        return stitched_prompts(self.recording, lengths, self._seeded(seed), self.stitched_bank_mib)
+        assert self.texts
+        return stitched_prompts(self.texts, lengths, self._seeded(seed))
 
     def _seeded(self, seed: Sequence[int]) -> tuple[int, ...]:
         return self.info.seed % (1 << 64), *seed
@@ -90,7 +87,9 @@ class Workload:
         per_step = 1 + self.info.num_speculative_tokens
         budget = self.info.max_num_batched_tokens
         batch = sum(prompt_lengths.values())
-        total = sum(length * count for length, count in prompt_lengths.items())
+        total = sum(
+            min(length, self.prefilled_tokens) * count for length, count in prompt_lengths.items()
+        )
         if batch == 1 or total <= budget:
             return 0
         return -(-total // max(1, budget - batch * per_step)) * per_step
@@ -108,15 +107,12 @@ def random_prompts(vocab: int, lengths: Sequence[int], seed: Sequence[int]) -> I
         yield [*generator.integers(vocab, size=length - 1).tolist(), last_token]
 
 
-def recorded_prompts(recording: RecordingReader, context: int, most: int) -> list[bytes]:
+def recorded_prompts(texts: Texts, context: int, most: int) -> list[tuple[int, ...]]:
     """Distinct recorded prompts that replay exactly when they are cut to this length."""
-    found: dict[bytes, None] = {}
-    for prompt in recording.manifest.prompts:
-        cuttable = recording.manifest.can_cut(prompt)
-        if len(found) < most and (
-            prompt.tokens >= context if cuttable else prompt.tokens == context
-        ):
-            found[recording.tokens(prompt)[: context * 4]] = None
+    found: dict[tuple[int, ...], None] = {}
+    for index, (length, can_cut) in enumerate(zip(texts.lengths, texts.can_cut, strict=True)):
+        if len(found) < most and (length >= context if can_cut else length == context):
+            found[tuple(texts.tokens(index)[:context].tolist())] = None
     return list(found)
 
 

@@ -32,7 +32,7 @@ class LogTimes(NamedTuple):
     start_noise: float = 0.0  # which its repeats share, and so cannot show
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=8192)
 def students_t(degrees: float, risk: float = RISK) -> float:
     """The value that |t| exceeds with this chance.
 
@@ -111,7 +111,7 @@ def unpaired_change(
         ]
     elif any(variances):
         evenness = min((sum(x) / math.hypot(*x)) ** 2 for x in (variances, noise or variances))
-        t = students_t(round((before.size - 1) * evenness, 1), risk)
+        t = students_t(float(f"{(before.size - 1) * evenness:.2g}"), risk)
         reaches.append(t * math.sqrt(sum(variances) / before.size))
     reach = abs(math.log(ratio) - (after.mean - before.mean)) + math.hypot(*reaches)
     return _change(ratio, math.exp(min(reach, MAX_REACH)))

@@ -138,7 +138,7 @@ def schedule_of(
         vocab = workload.info.vocab_size
         own = [generator.integers(vocab, size=count, dtype=np.int32) for count in counts]
         # Requests that decode together end in different passages, as those of a batch do.
-        for first in range(0, len(own), at_once) if workload.stitched_bank_mib is not None else ():
+        for first in range(0, len(own), at_once) if workload.stitches else ():
             texts = workload.passages(lengths[first : first + at_once], (seed, first))
             for text, tokens in zip(texts, own[first : first + at_once], strict=True):
                 tokens[DISTINCT_TOKENS:] = text[len(text) - len(tokens) + DISTINCT_TOKENS :]

@@ -5,7 +5,13 @@ from typing import Annotated, Self
 
 from pydantic import model_validator
 
-from kvfill.measure.config import DEFAULT_OUTPUT_LEN, DeploymentConfig, FirstRequests, OutputLen
+from kvfill.measure.config import (
+    DEFAULT_OUTPUT_LEN,
+    DeploymentConfig,
+    FirstRequests,
+    OutputLen,
+    Tail,
+)
 from kvfill.measure.config_types import Contexts, Count, Counts, Flag, Percentile, Positive
 from kvfill.measure.prompt_options import FILE_KINDS, PromptOptions
 
@@ -47,6 +53,7 @@ class BenchConfig(PromptOptions, DeploymentConfig):
             "hold this percentile of the step time to --max-tpot-ms, such as 99 (default: TPOT)",
         ),
     ] = None
+    uncached_prompt_tokens: Tail = None
     output_len: OutputLen = DEFAULT_OUTPUT_LEN
     repeats: Annotated[
         Count, Flag("N", "runs of each point (default: at least 3, and more until they agree)")

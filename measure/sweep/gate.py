@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +21,7 @@ from kvfill.measure.sweep.result import BenchProvenance, Point
 # Of each time's intervals together. Only a loss fails, which is half of each risk, so the three
 # stay within one.
 RISKS = {"change": RISK, "mean_change": RISK / 2, "percentile_change": RISK / 2}
-MOST_ADVISED = 1000  # repeats or starts
+MOST_ADVISED = 300  # repeats or starts
 Times: TypeAlias = dict[str, tuple[LogTimes, LogTimes]]  # of A and B, by the field of their change
 
 
@@ -68,21 +69,26 @@ class Gate:
             return "One repeat has no interval: measure both without --repeats"
         flag = "--starts" if min(self._starts) > 1 else "--repeats"
         least = 1 + min(side.size for times in self._times for side in times["change"])
-        counts = range(least, MOST_ADVISED)
-        needed = least + bisect.bisect_left(counts, True, key=self._settles)
-        if needed < MOST_ADVISED:
-            return f"About {flag} {needed} on both sides would settle it"
+        counts = np.unique(np.geomspace(least, max(least, MOST_ADVISED), 32).round()).astype(int)
+        unsettled = [
+            times
+            for times, each in zip(self._times, self.changes, strict=True)
+            if not self._is_settled(False, each.at_most)
+        ]
+        first = bisect.bisect_left(counts.tolist(), True, key=partial(self._settles, unsettled))
+        if first < len(counts):
+            return f"About {flag} {counts[first]} on both sides would settle it"
         if min(self._starts) == 1:
             return "No number of repeats would settle it, as starts differ too: use --starts 3"
         return "The change lies so near the limit that no number of starts would settle it"
 
-    def _settles(self, size: int) -> bool:
+    def _settles(self, unsettled: Sequence[Times], size: int) -> bool:
         def grown(side: LogTimes) -> LogTimes:
             return side._replace(size=max(size, side.size), mean=math.log(side.estimate))
 
         judged = [
             self._judged({name: (grown(a), grown(b)) for name, (a, b) in times.items()})
-            for times in self._times
+            for times in unsettled
         ]
         is_over = any(each["over_limit"] for each in judged)
         return is_over or all(self._is_settled(False, each["at_most"]) for each in judged)

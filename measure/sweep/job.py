@@ -26,17 +26,19 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
         requests = read_requests(file, config.count, deployment.tokenize, on_progress)
     largest_batch = max(*config.batches, SEARCHED_BATCH if config.max_tpot_ms else 0)
     with deployment.open(largest_batch) as (backend, fill, described):
+        usual_tail = fill.tail_for(requests.prompts if requests else None)
+        tail = backend.uncached_prompt_tokens = config.uncached_prompt_tokens or usual_tail
         provenance = BenchProvenance(
             **described.model_dump(),
             **config.model_dump(include=SETTINGS),
             strategy=fill.description,
             strategy_reason=fill.reason,
+            uncached_prompt_tokens=tail,
         )
         longest = longest_context(backend.info, config.output_len)
-        traffic = (
-            requests.mix(longest, fill.follows_the_prompt, fill.stitches) if requests else None
-        )
-        workload = fill.workload(backend.info, config.output_len, traffic)
+        kv_is_real = fill.may_prefill or fill.texts is not None
+        traffic = requests.mix(longest, kv_is_real, bool(usual_tail)) if requests else None
+        workload = fill.workload(backend.info, config.output_len, traffic, tail)
         explain = _explainer(config, backend, workload) if config.explain else None
         return Sweep(backend, workload, config, provenance, on_progress, explain).run()
 

@@ -18,9 +18,10 @@ def sweep_report(result: BenchResult) -> Report:
 def points_report(result: BenchResult) -> Report:
     """Without the answers, which a page opens with."""
     means = {point.mix: point.context for point in result.points if point.mix}
-    reason = result.provenance.strategy_reason
+    reason, tail = result.provenance.strategy_reason, result.provenance.uncached_prompt_tokens
     notes = [
         *([f"The strategy is {reason}."] if reason else []),
+        *([f"The engine computed the last {tail} tokens of each prompt."] if tail else []),
         *(f"The mix {mix} has a mean context of {mean}." for mix, mean in means.items()),
         *map(_skipped_note, result.skipped),
     ]

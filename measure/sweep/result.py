@@ -107,6 +107,7 @@ class BenchProvenance(Provenance):
     max_tpot_ms: float | None = None
     percentile: float | None = None
     starts: int | None = None  # With several, each of a point's repeats is one start.
+    uncached_prompt_tokens: int | None = None  # of each prompt, which the engine computed
 
     @property
     def target(self) -> Target | None:

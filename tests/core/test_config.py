@@ -1,6 +1,6 @@
 import pytest
 
-from kvfill.core.config import parse_config
+from kvfill.core.config import ModelTraits, parse_config
 from kvfill.errors import KVFillError
 
 
@@ -61,7 +61,20 @@ def test_bad_configs_name_the_key_and_what_is_accepted(extra, message):
         parse_config(extra)
 
 
-@pytest.mark.parametrize("name", ["real", "auto"])
-def test_the_strategies_of_bench_point_a_server_to_stitching(name):
-    with pytest.raises(KVFillError, match=r'kvfill record MODEL --out DIR.*"on_miss": "stitch"'):
-        parse_config({"strategy": name})
+@pytest.mark.parametrize(
+    ("extra", "model", "name"),
+    [
+        ({}, ModelTraits(), "constant"),
+        ({}, ModelTraits("experts"), "real"),
+        ({"uncached_prompt_tokens": 8}, ModelTraits("experts"), "real"),
+        ({}, ModelTraits("experts", has_dummy_weights=True), "constant"),
+        ({}, ModelTraits("an indexer", is_sparse=True, has_dummy_weights=True), "random"),
+        ({"fill_mean": 0.015}, ModelTraits("experts"), "constant"),
+        ({"startup_fill": True}, ModelTraits("experts"), "constant"),
+        ({"strategy": "auto"}, ModelTraits(), "random"),
+        ({"strategy": {"name": "auto", "passages": 2}}, ModelTraits("experts"), "real"),
+        ({"strategy": "real"}, ModelTraits(), "real"),
+    ],
+)
+def test_the_strategy_goes_by_the_model(extra, model, name):
+    assert parse_config(extra, model).strategy.name == name

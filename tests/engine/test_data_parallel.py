@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from kvfill.measure import load
-from kvfill.measure.fills import auto
 from tests.support.engines import NGRAM, flags_for
 from tests.support.processes import kvfill
 
@@ -126,31 +125,15 @@ def test_a_server_of_ours_tells_its_graphs_its_power_and_its_own_step(tiny, tmp_
     assert message.endswith("raise -cc.max_decode_cudagraph_capture_requests.")
 
 
-def fail_on_one_ranks_devices():
-    """As a model does whose experts fit only when they are spread."""
-    from kvfill.errors import EngineError
-
-    run_isolated = auto.run_isolated
-
-    def failing(job, config, on_progress):
-        if not config.over_all_devices:
-            raise EngineError("the engine ran out of memory")
-        return run_isolated(job, config, on_progress)
-
-    auto.run_isolated = failing
-
-
 @pytest.mark.latest_only
 @pytest.mark.slow
-def test_experts_too_large_for_one_rank_are_recorded_on_all_and_converted(tiny, tmp_path):
+def test_ranks_that_share_experts_make_their_own_real_kv(tiny, tmp_path):
     auto = json.dumps({"name": "auto", "passages": 2, "passage_tokens": 48})
     done = kvfill(
         *("bench", tiny("moe"), "--enable-expert-parallel", *FLAGS, *TIMING, "--strategy", auto),
         *("--context", "150", "--batch", "2", "--json", tmp_path / "r.json"),
-        before=fail_on_one_ranks_devices,
     )
     assert done.code == 0, done.err
-    assert "Trying all of them" in done.err
     result = load(tmp_path / "r.json")
     assert [(point.fidelity, point.prefilled_tokens) for point in result.points] == [
         ("stitched", 0)

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import subprocess
 from functools import partial
 
@@ -10,10 +11,9 @@ import pytest
 
 from kvfill.measure import load
 from kvfill.measure.engines import flags
-from tests.support.engines import flags_for, write_prompts
+from tests.support.engines import flags_for
 from tests.support.processes import ROOT, kvfill
 from tests.support.sampling import OF_THE_MODEL, note_sampling, noted_sampling, with_own_sampling
-from tests.support.tokens import prompt_of
 
 pytestmark = pytest.mark.engine
 
@@ -124,50 +124,23 @@ def test_dummy_experts_are_routed_to_evenly(bench, tiny, tmp_path):
     assert "even_routing" in [caveat.kind for caveat in result.caveats]
 
 
-def fail_once(where):
-    from llvmlite.binding import ffi
-    from vllm.platforms import current_platform
-    from vllm.v1.core.sched.scheduler import Scheduler
-
-    from kvfill.measure.fills import record
-
-    owner = Scheduler if where == "update_from_output" else record
-    original = getattr(owner, where)
+def fail_to_fit():
+    from kvfill.core.vllm import recording_worker
 
     def failing(*args):
-        setattr(owner, where, original)
-        # As where only the n-gram drafter has imported numba, and `preload` has not run.
-        vars(current_platform).pop("register_triton_kernel_overrides", None)
-        ffi.lib._fntab.pop("__dict__", None)
         raise NotImplementedError("no such kernel")
 
-    setattr(owner, where, failing)
+    recording_worker.fit_rules = failing
 
 
-@pytest.mark.parametrize("where", ["fit_rules", "update_from_output"])
-def test_whatever_stops_a_starter_auto_says_so_and_goes_on(where, bench, tiny):
-    _, result = bench(tiny("moe"), *AUTO, before=[fail_once, where])
-    (caveat,) = [each.message for each in result.caveats if each.kind == "no_real_kv"]
-    assert caveat.endswith("routing to experts: no such kernel.")
-    assert result.provenance.strategy_reason == "random, because real KV could not be made"
-    assert [(p.fidelity, p.prefilled_tokens) for p in result.points] == [("synthetic", 0)]
-
-
-def test_a_comparison_goes_on_without_a_starter_that_nobody_asked_for(tiny, tmp_path):
+@pytest.mark.parametrize("command", ["bench", "compare"])
+def test_where_real_kv_cannot_be_made_a_command_stops_and_names_the_way_on(command, tiny, tmp_path):
     done = kvfill(
-        *(
-            "compare",
-            tiny("moe"),
-            "--prompts",
-            write_prompts(tmp_path / "p.jsonl", [prompt_of(40)]),
-        ),
-        *flags_for("moe", "--repeats", 2, "--output-len", 6, "--json", tmp_path / "r.json"),
-        before=partial(with_cache, tmp_path / "cache", fail_once, "update_from_output"),
+        *(command, tiny("moe"), *AUTO, *flags_for("moe"), "--json", tmp_path / "r.json"),
+        before=partial(with_cache, tmp_path / "cache", fail_to_fit),
     )
-    assert done.code == 0, done.err
-    result = load(tmp_path / "r.json")
-    assert ("real" in result.runs, result.runs["replay"].agrees_with_prefill) == (False, True)
-    assert "no_real_kv" in [caveat.kind for caveat in result.caveats]
+    assert (done.code, (tmp_path / "r.json").exists()) == (1, False)
+    assert re.search("real KV could not be made: .*no such kernel.*--strategy random", done.err)
 
 
 def note_requests(log):

@@ -2,7 +2,10 @@
 
 import importlib.util
 import json
+import os
 import sys
+from functools import partial
+from pathlib import Path
 from unittest.mock import NonCallableMagicMock
 
 import pytest
@@ -10,8 +13,6 @@ import torch
 
 from kvfill.core.recording.reader import RecordingReader
 from kvfill.measure import BenchConfig, load
-from kvfill.measure.fills.choice import stitching_of
-from kvfill.measure.inputs.passages import stitched_prompts
 from kvfill.measure.progress import ignore
 from kvfill.measure.sweep.job import run_bench
 from tests.support import drafters
@@ -19,6 +20,7 @@ from tests.support.engines import NGRAM, flags_for, write_prompts
 from tests.support.installed import INTERPRETED
 from tests.support.processes import ROOT, in_process, kvfill
 from tests.support.servers import serving
+from tests.support.stitched import passages_of, stitching_of
 from tests.support.tokens import prompt_of
 
 pytestmark = pytest.mark.engine
@@ -122,7 +124,7 @@ def record_and_stitch(model, flags, path):
 
     with started(model, flags) as engine:
         engine.record([prompt_of(70, seed) for seed in range(2)], path)
-        prompts = list(stitched_prompts(RecordingReader(path), [300, 333], [0]))
+        prompts = passages_of(path, [300, 333])
         return engine.run(stitching_of(path), prompts), engine.run("random", prompts)
 
 
@@ -185,8 +187,9 @@ def test_real_is_made_once_for_an_engine_and_again_if_it_is_damaged(tiny, tmp_pa
     if not INTERPRETED:
         other_size = ["--kv-cache-memory-bytes", "32M"]
         assert "Making real KV" not in bench(tiny("moe"), tmp_path, *flags, *other_size)[0].err
-        recording = RecordingReader(ROOT / result.provenance.strategy["path"])
-        (recording.folder / recording.manifest.prompts[0].files[0].path).write_bytes(b"")
+        max(Path(os.environ["KVFILL_CACHE"]).glob("*/*/pages/*"), key=os.path.getmtime).write_bytes(
+            b""
+        )
         assert "Making real KV" in bench(tiny("moe"), tmp_path, *flags)[0].err
 
 
@@ -211,8 +214,8 @@ def test_where_the_fill_is_random_and_what_is_said(name, flags, reason, warning,
 
 
 @pytest.mark.parametrize("own_text", [False, True])
-def test_compare_runs_real_on_its_passages(own_text, tiny, tmp_path):
-    file = write_prompts(tmp_path / "p.jsonl", [prompt_of(150, seed) for seed in range(3)])
+def test_compare_runs_real_on_its_passages_or_under_the_users_text(own_text, tiny, tmp_path):
+    file = write_prompts(tmp_path / "p.jsonl", [prompt_of(400, seed) for seed in range(3)])
     done = kvfill(
         *("compare", tiny("moe"), "--strategy", json.dumps({"name": "real", **SMALL_STARTER})),
         *(["--prompts", file] if own_text else ["--context", 150, "--count", 3]),
@@ -221,11 +224,52 @@ def test_compare_runs_real_on_its_passages(own_text, tiny, tmp_path):
     )
     assert done.code == 0, done.err
     real = load(tmp_path / "result.json").runs["real"]
-    assert (real.fidelity, real.prefilled_tokens, real.own_prompts) == ("stitched", 0, own_text)
+    assert (real.fidelity, real.prefilled_tokens, real.uncached_prompt_tokens) == (
+        "stitched",
+        0,
+        256 if own_text else None,
+    )
     # Each of three requests or more sends a token to two different experts.
     assert 2 <= real.distinct_experts <= 16
     assert 1 <= real.hottest_expert_load <= 3 * 4
     assert real.findings[0] in " ".join(done.out.split())
+
+
+def note_prompts(log):
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    add = Scheduler.add_request
+
+    def noting(scheduler, request):
+        with log.open("a") as file:
+            print(json.dumps(request.prompt_token_ids), file=file)
+        add(scheduler, request)
+
+    Scheduler.add_request = noting
+
+
+def test_bench_decodes_the_users_own_prompts_over_a_stitched_past(tiny, tmp_path):
+    own = [prompt_of(600, seed) for seed in range(3)]
+    done = kvfill(
+        *(
+            "bench",
+            tiny("moe"),
+            "--prompts",
+            write_prompts(tmp_path / "p.jsonl", own),
+            "--batch",
+            3,
+        ),
+        *("--repeats", 1, "--output-len", 12, "--json", tmp_path / "r.json"),
+        *flags_for("moe", "--strategy", json.dumps({"name": "auto", **SMALL_STARTER})),
+        *("--max-num-batched-tokens", 128),
+        before=partial(note_prompts, tmp_path / "log"),
+    )
+    assert done.code == 0, done.err
+    result, sent = load(tmp_path / "r.json"), (tmp_path / "log").read_text().splitlines()
+    (point,) = result.points
+    assert sorted(map(json.loads, sent[-3:])) == sorted(own)
+    assert (point.fidelity, point.prefilled_tokens, result.caveats) == ("stitched", 0, [])
+    assert (result.provenance.uncached_prompt_tokens, point.timed_steps > 3) == (256, True)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it was recorded by the CPU backend")

@@ -4,11 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvfill.core.recording.reader import RecordingReader
 from kvfill.errors import KVFillError
 from kvfill.measure.engines.flags import EngineFlags
 from kvfill.measure.engines.tokenizer import require_count, tokenize
-from kvfill.measure.fills.unrecorded import warn_of_unrecorded
+from kvfill.measure.fills.choice import fill_of
 from kvfill.measure.inputs.files import read_prompt_file
 from kvfill.measure.inputs.source import MAX_BYTES
 from tests.support.recordings import write_recording
@@ -189,10 +188,10 @@ def test_a_chat_is_rendered_as_the_server_renders_it(choice, read, flags, monkey
     assert read("\n".join(lines)) == [[5, 6, 7, 8, 9, 10]] * 2
 
 
-def test_a_recording_that_lacks_prompts_is_named(tmp_path, log):
+def test_the_prompts_that_a_recording_holds_are_counted(tmp_path):
     recorded = [list(range(5, 45)), list(range(50, 90))]
     write_recording(tmp_path, recorded)
-    warn_of_unrecorded([*recorded, recorded[0][:20]], RecordingReader(tmp_path))
-    assert log == []
-    warn_of_unrecorded([recorded[0], [*recorded[1], 7], [9, 9, 9]], RecordingReader(tmp_path))
-    assert "lacks 2 of the 3 prompts" in log[0]
+    fill = fill_of({"name": "replay", "path": str(tmp_path)})
+    assert fill.num_recorded([*recorded, recorded[0][:20]]) == 3
+    assert fill.num_recorded([recorded[0], [*recorded[1], 7], [9, 9, 9]]) == 1
+    assert (fill.tail_for(recorded), fill.tail_for([[9, 9, 9]])) == (None, 256)

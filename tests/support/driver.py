@@ -5,8 +5,11 @@ from pathlib import Path
 
 from kvfill.core.recording.folder import RecordingFolder
 from kvfill.log import WarningCollector
+from kvfill.measure.engines import compat
 from kvfill.measure.engines.flags import EngineFlags
+from kvfill.measure.engines.local import hooks
 from kvfill.measure.engines.local.engine import InProcessEngine
+from kvfill.measure.engines.local.step_timer import StepTimer
 from kvfill.measure.fills.record import record_prompts
 from kvfill.measure.progress import ignore
 
@@ -23,13 +26,14 @@ class Driver:
             record_prompts(self._engine, folder, prompts, ignore)
         return {"name": "replay", "path": str(path)}
 
-    def run(self, strategy, prompts, output_len=8):
+    def run(self, strategy, prompts, output_len=8, tail=None):
         """One batch on a wiped cache.
 
         The result has `token_ids`, `prefilled_tokens`, `fidelities`, `preemptions` and `counts`.
         """
         self._engine.set_strategy(strategy)
         self._engine.wipe_cache()
+        self._engine.uncached_prompt_tokens = tail
         run = self._engine.run(prompts, output_len)
         if run.drafts:
             run.counts["drafted"] = sum(step.drafted for step in run.drafts)
@@ -51,7 +55,8 @@ class Driver:
 
         self._engine.set_strategy(strategy)
         self._engine.wipe_cache()
-        self._engine.run([prompt], 6, on_steady=read)
+        with compat.replaced(hooks, "set_steady", lambda worker, steady: read(steady)):
+            self._engine.run_hooked([prompt], 6, lambda: StepTimer())
         return found
 
     def on_workers(self, function, *args):

@@ -10,14 +10,13 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from kvfill.core.recording.folder import RecordingFolder
 from kvfill.core.recording.page_file import PageFileWriter, prompt_id, token_bytes
-from kvfill.core.recording.reader import RecordingReader
 from kvfill.core.recording.rotary import RotaryLayers
 from kvfill.core.recording.rotary_fit import frequencies_of
 from kvfill.core.vllm.identity import identity
 from kvfill.core.vllm.recorder import recorded_layers
-from kvfill.measure.inputs.passages import stitched_prompts
 from tests.support.recordings import noise
 from tests.support.rig import Rig, make_config
+from tests.support.stitched import passages_of
 
 
 @functools.cache
@@ -97,7 +96,7 @@ class Stitched:
         return Rig(self._groups, extra, num_blocks=num_blocks, **self._rig)
 
     def prompts(self, *lengths, **options):
-        return list(stitched_prompts(RecordingReader(self._folder), lengths, [0], **options))
+        return passages_of(self._folder, lengths, **options)
 
     def toy(self, group=0):
         return self.toys[f"model.layers.{group}1.attn"]

@@ -34,7 +34,7 @@ class ScriptedBackend:
     ):
         self.info = EngineInfo(4096, "the model", 512, 0, 2048, drafts)
         self.step_ms, self.fits, self.accepts, self.fidelity = step_ms, fits, accepts, fidelity
-        self.runs = []
+        self.runs, self.uncached_prompt_tokens = [], None
 
     def exceeded_limit(self, shape):
         return "the KV cache" if sum(shape.prompt_lengths.values()) > self.fits else None

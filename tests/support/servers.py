@@ -72,9 +72,9 @@ def serving(model, extra, folder, *flags, **environment):
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     transfer = {"kv_connector": "KVFillConnector", "kv_role": "kv_both"}
-    transfer["kv_connector_extra_config"] = extra
+    transfer |= {"kv_connector_extra_config": extra} if extra else {}
     command = ["serve", model, "--host", HOST, "--port", port, *flags_for("llama", *flags)]
-    command += ["--kv-transfer-config", json.dumps(transfer)] if extra else []
+    command += ["--kv-transfer-config", json.dumps(transfer)] if extra is not None else []
     environment["VLLM_LOG_STATS_INTERVAL"] = "2"
     process = start_vllm(command, folder / "server.log", **environment)
     server = Server(model, port, process, folder / "server.log")

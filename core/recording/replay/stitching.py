@@ -6,14 +6,19 @@ ends with one passage, of which nothing comes earlier. A unit is a whole number 
 pages, so all but the last passage is copied page by page.
 """
 
+from __future__ import annotations
+
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvfill.core.recording.errors import RecordingError
-from kvfill.core.recording.manifest import Manifest
+
+if TYPE_CHECKING:  # A client builds prompts by this too, and needs no torch.
+    from kvfill.core.recording.manifest import Manifest
 
 Ints = NDArray[np.int64]
 
@@ -21,6 +26,7 @@ Ints = NDArray[np.int64]
 SINK_TOKENS = 16
 # A last passage that is chosen for a prompt ends in the second half of so many tokens.
 CHOSEN_TOKENS = 1024
+DEFAULT_BANK_MIB = 2048
 # The stream takes at most one part in so many of the bank. The recorded files get the rest. Of the
 # default bank that is all a device has room for on vLLM's defaults, and any more of the stream
 # would cross the bus at every admission.
@@ -38,21 +44,24 @@ class Stitches(NamedTuple):
     last_start: Ints  # where it takes over from the stream
     salt: Ints
 
-    def at(self, index: Ints | NDArray[np.bool_]) -> "Stitches":
+    def at(self, index: Ints | NDArray[np.bool_]) -> Stitches:
         return Stitches(*(field[index] for field in self))
 
 
 class Stitching:
     """It depends only on the manifest and the bank's size, so all processes agree on it."""
 
-    def __init__(self, manifest: Manifest, bank_mib: int) -> None:
-        self.lengths: Ints = np.array([prompt.tokens - 1 for prompt in manifest.prompts], np.int64)
+    def __init__(
+        self, lengths: Sequence[int], can_cut: Sequence[bool], unit: int, most_units: int
+    ) -> None:
+        """`lengths` are the recorded prompts', and `most_units` what the stream has room for."""
+        self.lengths: Ints = np.array(lengths, np.int64) - 1
+        self.unit, self.most_units = unit, most_units
         self.sinks: Ints = np.minimum(SINK_TOKENS, self.lengths // 2)
         self._first_endings = np.cumsum(self.lengths) - self.lengths
         if self.lengths.sum() >> ENDING_BITS:
             raise RecordingError(f"stitching takes at most {1 << ENDING_BITS} recorded tokens")
         # A recurrent state, or a window of which only the end was kept, is right for one length.
-        can_cut = np.array([manifest.can_cut(prompt) for prompt in manifest.prompts])
         self.latest_ends: Ints = np.where(
             can_cut, self.lengths.clip(0, CHOSEN_TOKENS), self.lengths
         )
@@ -60,6 +69,10 @@ class Stitching:
 
         # Passage p's tokens after its sink are those of the stream from `_starts[p]`.
         self._starts = np.cumsum([self.sinks[0], *(self.lengths - self.sinks)])
+        self.stream_tokens = max(2, min(int(self._starts[-1]) // unit, most_units)) * unit
+
+    @classmethod
+    def of(cls, manifest: Manifest, bank_mib: int) -> Stitching:
         streamed = [
             [
                 (layer.tokens_per_page, layer.page_bytes)
@@ -69,11 +82,11 @@ class Stitching:
             for rank in manifest.ranks
         ]
         span = math.lcm(*(tokens for rank in streamed for tokens, _ in rank))
-        self.unit = span * -(-SINK_TOKENS // span)
-        unit_bytes = max(sum(self.unit // tokens * size for tokens, size in r) for r in streamed)
-        stream_bytes = (bank_mib << 20) // STREAM_SHARE
-        units = min(int(self._starts[-1]) // self.unit, stream_bytes // max(1, unit_bytes))
-        self.stream_tokens = max(2, units) * self.unit
+        unit = span * -(-SINK_TOKENS // span)
+        unit_bytes = max(sum(unit // tokens * size for tokens, size in r) for r in streamed)
+        lengths = [prompt.tokens for prompt in manifest.prompts]
+        can_cut = [manifest.can_cut(prompt) for prompt in manifest.prompts]
+        return cls(lengths, can_cut, unit, (bank_mib << 20) // STREAM_SHARE // max(1, unit_bytes))
 
     def ending_for(self, prompt_hash: int, passage: int | None = None) -> tuple[int, int]:
         """A last passage, unless one is given, and its end, for a prompt that ends with none."""

@@ -23,6 +23,7 @@ from kvfill.measure.backend import (
     Run,
     Scheduled,
     largest_passing,
+    tail_params,
 )
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.engines.caveats import Announcer
@@ -60,6 +61,7 @@ class Server:
         seed: int = 0,
     ) -> None:
         self._announcer = announcer
+        self.uncached_prompt_tokens: int | None = None
         self._head_starts: dict[tuple[int, int], int] = {}
         self.max_streams = _allow_many_descriptors()
         self.card, *others = (model_card(client, model) for client in clients)
@@ -136,7 +138,9 @@ class Server:
             if timed >= enough or seen.accounts.preemptions or max_tokens == most:
                 self._head_starts[key] = max(0, max_tokens - timed - WARM_UP_STEPS - 2) * 3 // 2
                 workers = self.workers_per_rank * min(batch, self.info.num_ranks)
-                return seen.to_run(workers, output_len)
+                run = seen.to_run(workers, output_len)
+                run.leave_out_tails(lengths, self.uncached_prompt_tokens)
+                return run
             earlier, max_tokens = None, 2 * max_tokens - timed
 
     @property
@@ -189,7 +193,8 @@ class Server:
         if len(lengths) == 1:
             return 0
         prefills = self.probe.accounts.prefilled_tokens > 0
-        prefilled = sum(lengths) // self.info.num_ranks if prefills else 0
+        tail = self.info.max_model_len if prefills else self.uncached_prompt_tokens or 0
+        prefilled = sum(min(length, tail) for length in lengths) // self.info.num_ranks
         return FIRST_HEAD_START + prefilled // SMALL_TOKEN_BUDGET
 
     def _rank_limit(self, lengths: Sequence[int], output_len: int) -> str | None:
@@ -206,7 +211,9 @@ class Server:
         self, prompts: Sequence[bytes], lengths: Sequence[int], max_tokens: int
     ) -> ObservedBatch | Stagger:
         front_ends, counts = self.front_ends, len(lengths) >= self._counted_from
-        fields = self.bodies.streaming(max_tokens, counts)
+        fields = self.bodies.streaming(max_tokens, counts) | tail_params(
+            self.uncached_prompt_tokens
+        )
         requests = self.bodies.batch(fields, prompts, lengths, front_ends.routes)
         before = front_ends.metrics()
         load = LoadGenerator(front_ends, requests)

@@ -13,6 +13,10 @@ class ServerKind(Kind):
         "stood idle, so a step that they share is too quick, and the figures are not the whole "
         "deployment's. Repeat --url for each of its front ends."
     )
+    OTHER_PASSAGES = (
+        "The server's ranks have written different passages, and the prompts are the text of the "
+        "first one's. Copy its starter to the other machines, or let them share KVFILL_CACHE."
+    )
     SLOW_FRONT_END = (
         "The server's front end is the limit at {points}: at batch {batch}, users see a step of "
         "{seen:.3g} ms, and the engine takes {engine:.3g} ms. Raise --api-server-count, and "

@@ -102,11 +102,18 @@ class Client:
             ) from None
 
     async def read(
-        self, session: aiohttp.ClientSession, path: str, content: object = None
+        self,
+        session: aiohttp.ClientSession,
+        path: str,
+        content: object = None,
+        headers: Mapping[str, str] | None = None,
     ) -> bytes:
         body = [] if content is None else [json.dumps(content).encode()]
         try:
-            async with asyncio.timeout(self.stall_seconds), self.open(session, path, body) as reply:
+            async with (
+                asyncio.timeout(self.stall_seconds),
+                self.open(session, path, body, headers) as reply,
+            ):
                 return await reply.read()
         except TimeoutError:
             raise self.stalled(f"no answer to {path}") from None

@@ -73,6 +73,11 @@ class DecodeBenchConnector(OwnEngineConnector):
         with self._note_taker.noting_errors():
             super().__init__(vllm_config, role, kv_cache_config)
 
+    def no_real_kv(self, cause: object) -> KVFillError:
+        error = super().no_real_kv(cause)
+        self._note_taker.note(error=str(error))
+        return error
+
     def register_kv_caches(self, kv_caches: KVCaches) -> None:
         with self._note_taker.noting_errors():
             super().register_kv_caches(kv_caches)

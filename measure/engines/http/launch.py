@@ -22,7 +22,7 @@ from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
 from kvfill.measure.backend import Run
 from kvfill.measure.caveats import Caveat
-from kvfill.measure.config import PATIENT_STALL_SECONDS, DeploymentConfig
+from kvfill.measure.config import PATIENT_STALL_SECONDS, REAL, DeploymentConfig
 from kvfill.measure.config_types import StrategyChoice
 from kvfill.measure.engines.caveats import Announcer
 from kvfill.measure.engines.flags import EngineFlags, cause_of
@@ -121,6 +121,8 @@ def launched_server(
     with kept(command, environment, notes) as process:
         try:
             _wait_until_up(client, process)
+            if isinstance(strategy, dict) and strategy["name"] == REAL:
+                on_progress(Progress("The server makes real KV, unless it has kept some"))
             announcer, sampling = Announcer(warnings, on_progress), settings.sampling_overrides()
             server = LaunchedServer(client, flags, config, notes, announcer, sampling)
             server.caveats()

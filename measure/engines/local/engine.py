@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import itertools
 import math
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
 
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
@@ -20,15 +19,13 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from kvfill.core.vllm.own_engine import (
-    OwnEngineConnector,
-    Reply,
-    call_connector,
-    own_connector,
-)
+from kvfill.core.recording.replay.texts import Texts
+from kvfill.core.vllm.own_engine import OwnEngineConnector, own_connector
+from kvfill.core.vllm.own_requests import Task, on_workers
+from kvfill.core.vllm.passages import WRITING_TASK
 from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.backend import BatchShape, Run
+from kvfill.measure.backend import BatchShape, Run, tail_params
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.engines.caveats import Announcer
 from kvfill.measure.engines.compat import engine_core_of, logprobs_of, mend_cpu_rejection_sampler
@@ -42,8 +39,9 @@ from kvfill.measure.engines.local.step_log import StepLog
 from kvfill.measure.engines.local.step_timer import StepTimer
 from kvfill.measure.engines.provenance import describe_engine, describe_worker, engine_info
 from kvfill.measure.engines.recipe_connector import own_transfer_config
-from kvfill.measure.progress import OnProgress, Progress
+from kvfill.measure.progress import OnProgress, Progress, ignore
 from kvfill.measure.results.models import Provenance
+from kvfill.plugins import ReplayStrategy
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -56,7 +54,6 @@ Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 Logprobs = dict[int, float]  # of the likeliest tokens, the greedy one first
 TOP_LOGPROBS = 5
-WRITING_TEMPERATURE, WRITING_TOP_K = 0.9, 40
 # Steps in a row with requests waiting and none running, after which none ever will.
 STALLED_STEPS = 100
 GREEDY: Mapping[str, float] = {"temperature": 0}
@@ -75,7 +72,8 @@ class InProcessEngine:
         flags.args.disable_log_stats = False
         flags.args.cudagraph_metrics = True  # Each step then tells whether it ran in a graph.
         self.sampling = GREEDY  # of `run`
-        self._flags = flags
+        self.uncached_prompt_tokens: int | None = None  # of `run`
+        self._flags, self._on_progress = flags, on_progress
         self._announcer = Announcer(warnings, on_progress)
         self._serial = itertools.count()
         module = OwnEngineConnector.__module__
@@ -100,6 +98,7 @@ class InProcessEngine:
         limits = [worker.graph_limit for worker in self._workers]
         self._graphs = Graphs(limits, self.config.parallel_config, flags.graph_flag)
         self._rehearsed: set[int] = set()  # sizes of batch
+        self._finish_starter()
 
     @property
     def is_in_mid_run(self) -> bool:
@@ -112,9 +111,8 @@ class InProcessEngine:
         self,
         prompts: Iterable[list[int]],
         output_len: int,
-        allowed_token_ids: list[int] | None = None,
     ) -> Run:
-        run, (steps, *_) = self.run_hooked(prompts, output_len, StepTimer, allowed_token_ids)
+        run, (steps, *_) = self.run_hooked(prompts, output_len, StepTimer)
         if self.config.parallel_config.pipeline_parallel_size == 1:  # A stage sees only its part.
             run.device_steps = [step._replace(time=step.time - run.sent_at) for step in steps]
         return run
@@ -124,14 +122,13 @@ class InProcessEngine:
         prompts: Iterable[list[int]],
         output_len: int,
         make_hook: Callable[[], Hook[Value]],
-        allowed_token_ids: list[int] | None = None,
     ) -> tuple[Run, list[Value]]:
         """Also what the hook found in each worker."""
         prompts = list(prompts)  # Making them is no part of the admission.
         self._rehearse_sampling(prompts)
         self.on_workers(hooks.attach, make_hook)
         started = perf_counter()
-        requests, early_steps = self._admit(prompts, output_len, allowed_token_ids)
+        requests, early_steps = self._admit(prompts, output_len)
         log, was_steady, reading = StepLog(requests), False, None
         for step in itertools.chain(early_steps, self._steps()):
             log.add(perf_counter() - started, step)
@@ -144,32 +141,31 @@ class InProcessEngine:
         found = self.on_workers(hooks.detach)
         run = log.to_run(self.config.parallel_config.world_size)
         run.sent_at = started
+        run.leave_out_tails(map(len, prompts), self.uncached_prompt_tokens)
         run.clock_mhz, run.power_w = reading or (None, None)
         self._graphs.mark(run)
         return run, found
 
-    def continue_texts(
-        self, openings: Sequence[list[int]], length: int, seeds: range, on_progress: OnProgress
-    ) -> list[list[int]]:
-        """Each opening, sampled on to `length` tokens. Greedy text would soon repeat itself."""
-        texts = {}
-        for opening, seed in zip(openings, seeds, strict=True):
-            rest = length - len(opening)
-            request = self._add(
-                opening,
-                rest,
-                None,
-                WRITING_TEMPERATURE,
-                top_k=WRITING_TOP_K,
-                min_tokens=rest,
-                seed=seed,
-            )
-            texts[request.request_id] = list(opening)
-        for step in self._steps():
-            for output in step.outputs:
-                texts[output.request_id] += output.new_token_ids
-            on_progress(Progress("Writing", sum(map(len, texts.values())), len(texts) * length))
-        return list(texts.values())
+    def run_own(self, task: Task[Value], on_progress: OnProgress = ignore) -> Value:
+        self.connector.requests.start(task)
+        self._finish_own(on_progress)
+        return cast(Value, self.connector.requests.result)
+
+    def _finish_starter(self) -> None:
+        notices = [Progress("Making real KV for this engine, which is kept for its next start")]
+
+        def show(progress: Progress) -> None:
+            if notices and progress.message == WRITING_TASK:
+                self._on_progress(notices.pop())
+            self._on_progress(progress)
+
+        self._finish_own(show)
+
+    def _finish_own(self, on_progress: OnProgress) -> None:
+        requests = self.connector.requests
+        for _ in self._steps():
+            if requests.is_busy:
+                on_progress(Progress(*requests.progress))
 
     def top_logprobs(self, prompts: Sequence[list[int]], output_len: int) -> list[list[Logprobs]]:
         """For each prompt and each token that it generates. Any that is not finite is left out."""
@@ -198,6 +194,12 @@ class InProcessEngine:
     def set_strategy(self, choice: object) -> None:
         self.connector.set_strategy(choice)
         self.on_connectors(OwnEngineConnector.set_strategy, choice)
+        self._finish_starter()
+
+    def texts(self) -> Texts | None:
+        """Of the recording that the strategy now replays."""
+        strategy = self.connector.strategy
+        return strategy.texts() if isinstance(strategy, ReplayStrategy) else None
 
     def wipe_cache(self) -> None:
         self.on_connectors(OwnEngineConnector.wipe_cache)
@@ -209,8 +211,7 @@ class InProcessEngine:
         **kwargs: Arguments.kwargs,
     ) -> list[Value]:
         """Call each worker's connector, and return the answers by rank."""
-        replies = self.on_workers(call_connector, lambda each: method(each, *args, **kwargs))
-        return [reply.result() for reply in replies]
+        return self.on_workers(lambda _: method(own_connector(), *args, **kwargs))
 
     def on_workers(
         self,
@@ -219,16 +220,15 @@ class InProcessEngine:
         **kwargs: Arguments.kwargs,
     ) -> list[Value]:
         # vLLM pickles the function with cloudpickle, but its arguments only with pickle.
-        replies: list[Reply[Value]] = self._llm.collective_rpc(
-            lambda worker: _replied(lambda: function(worker, *args, **kwargs))
+        return on_workers(
+            self._core.model_executor, lambda worker: function(worker, *args, **kwargs)
         )
-        return [reply.result() for reply in replies]
 
     def shutdown(self) -> None:
         self._llm.engine_core.shutdown()
 
     def _admit(
-        self, prompts: Sequence[list[int]], output_len: int, allowed_token_ids: list[int] | None
+        self, prompts: Sequence[list[int]], output_len: int
     ) -> tuple[list[Request], list[EngineCoreOutputs]]:
         """Also the outputs of the turns that this took, none of which waits for a worker.
 
@@ -242,7 +242,9 @@ class InProcessEngine:
                 steps.append(self._llm.engine_core.get_output())
             for index in range(turn, len(prompts), stages):
                 prompt = prompts[index]
-                requests[index] = self._add(prompt, output_len, allowed_token_ids, **self.sampling)
+                requests[index] = self._add(
+                    prompt, output_len, self.uncached_prompt_tokens, **self.sampling
+                )
         return [requests[index] for index in range(len(prompts))], steps
 
     def _rehearse_sampling(self, prompts: Sequence[list[int]]) -> None:
@@ -262,12 +264,16 @@ class InProcessEngine:
             pass
 
     def _steps(self) -> Iterator[EngineCoreOutputs]:
-        stalled = 0
+        stalled, seen = 0, None
         # Beyond the last token: a step that is still in flight holds blocks.
         while self.is_in_mid_run:
             step = self._llm.engine_core.get_output()
             yield step
-            stalled = 0 if step.outputs or self.scheduler.running else stalled + 1
+            # A request of the connector's own may begin and end in one step.
+            is_working = (
+                step.outputs or self.scheduler.running or self.connector.requests.count != seen
+            )
+            stalled, seen = 0 if is_working else stalled + 1, self.connector.requests.count
             if stalled > STALLED_STEPS:
                 raise KVFillError("the engine cannot admit a request: the KV cache is too small")
 
@@ -275,7 +281,7 @@ class InProcessEngine:
         self,
         prompt: list[int],
         output_len: int,
-        allowed_token_ids: list[int] | None = None,
+        tail: int | None = None,
         temperature: float = 0,
         **sampling: float,
     ) -> Request:
@@ -285,7 +291,7 @@ class InProcessEngine:
             temperature=temperature,
             ignore_eos=True,
             detokenize=False,
-            allowed_token_ids=allowed_token_ids,
+            extra_args=tail_params(tail) or None,
             **sampling,
         )
         request = self._llm.input_processor.process_inputs(
@@ -297,17 +303,6 @@ class InProcessEngine:
         )
         self._llm.engine_core.add_request(request)
         return self.scheduler.requests[name]
-
-
-def _replied(call: Callable[[], Value]) -> Reply[Value]:
-    """Runs in a worker. If it raised, the other workers' answers would be read as later ones."""
-    try:
-        return Reply(call())
-    except KVFillError as error:
-        return Reply(error=error)
-    except Exception as error:
-        traceback.print_exc()
-        return Reply(error=EngineError(f"the engine failed: {cause_of(error)}"))
 
 
 @contextmanager

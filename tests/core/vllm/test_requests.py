@@ -1,15 +1,14 @@
 """What the scheduler half decides, counts and reports."""
 
-import json
-import shlex
-
 import pytest
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from vllm import PoolingParams
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from benchmarks.measuring import calls_in
+from kvfill.core.vllm.connector import KVFillConnector
 from kvfill.plugins import inputs
 from tests.support import groups as kv
 from tests.support.rig import Rig, make_config, model_config
@@ -304,19 +303,9 @@ def test_a_synthetic_fill_names_the_way_to_real_kv_where_values_matter(
     monkeypatch.setattr(
         model.hf_text_config, "index_topk", changes.get("index_topk"), raising=False
     )
-    rig = Rig(with_worker=False)
+    rig = Rig(extra={"strategy": "constant"}, with_worker=False)
     rig.config.load_config.load_format = load_format
     log.clear()
-    rig.scheduler.connector.advise_on_strategy()
-    assert len(log) == bool(cause)
-    if cause:
-        first, record, serve = log[0].splitlines()
-        assert cause in first
-        assert shlex.split(record)[:2] + shlex.split(record)[3:] == [
-            "kvfill",
-            "record",
-            "--out",
-            "starter",
-        ]
-        strategy = json.loads(shlex.split(serve)[-1])["kv_connector_extra_config"]["strategy"]
-        assert strategy == {"name": "replay", "path": "starter", "on_miss": "stitch"}
+    KVFillConnector(rig.config, KVConnectorRole.SCHEDULER, rig.kv_cache_config)
+    advice = [line for line in log if '"strategy": "real"' in line]
+    assert [cause in line for line in advice] == [True] * bool(cause)

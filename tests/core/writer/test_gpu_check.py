@@ -41,7 +41,7 @@ def test_the_kernels_are_right_under_the_interpreter_and_nothing_counts_as_passe
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     assert Counter(table.values()) == {
         "rehearsed under Triton's interpreter": 6,
-        "not run: there is no CUDA device": 1 + 4 + 19,
+        "not run: there is no CUDA device": 2 + 4 + 19,
     }
     fills = "pinned replay", "staged replay", "stitching"
     assert {f"speed of {f} on llama-3-8b, {n} at once" for f in fills for n in (1, 256)} < set(

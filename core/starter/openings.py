@@ -1,5 +1,6 @@
 """What a model continues to write the starter passages. Any first few are a mix of all kinds."""
 
+STARTER_PASSAGES, STARTER_PASSAGE_TOKENS = 32, 256
 OPENINGS = (
     "Rivers shape the land slowly. Where the slope is steep, the water cuts a narrow valley, and",
     'import csv\nfrom pathlib import Path\n\n\ndef read_orders(path):\n    """Return the rows of',
