@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 from benchmarks import traffic as kinds
-from benchmarks.measuring import print_headings, print_row
 from benchmarks.whole_pool import ROUTERS, Requests, replay_one, replay_pool
 from kvfill.measure.backend import CacheReading, Replay, Timeline
 from tests.support.pools import VirtualPool
@@ -106,6 +105,8 @@ def estimates_against(result, traffic, truths, percentile):
 
 
 def main():
+    from benchmarks.measuring import print_headings, print_row  # It imports torch.
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="*", type=Path)
     parser.add_argument("--kinds", nargs="*", choices=kinds.KINDS, default=kinds.KINDS)

@@ -174,6 +174,6 @@ def test_vllms_private_names_stand_only_in_the_two_compat_modules():
         str(file): names
         for file in FILES
         if file.parts[0] == "measure" or file.is_relative_to("core/vllm")
-        if (names := private_names_of_others(file))
+        if (names := private_names_of_others(file) - {"_fntab"})  # That one is llvmlite's.
     }
     assert found.keys() == {"core/vllm/compat.py", "measure/engines/compat.py"}, found

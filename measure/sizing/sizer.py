@@ -25,7 +25,7 @@ from kvfill.measure.sizing.selection import (
 )
 from kvfill.measure.sizing.slo import SLO
 from kvfill.measure.sizing.traffic import Traffic
-from kvfill.measure.sizing.trials import TOLERANCE, Attempt, Outcome, Setting, run_trial
+from kvfill.measure.sizing.trials import TOLERANCE, Attempt, Setting, TrialOutcome, run_trial
 from kvfill.text import counted
 
 USUAL_TRIALS, MOST_TRIALS = 4, 24
@@ -46,7 +46,7 @@ class Sizer:
     ) -> None:
         self._backend, self._workload, self._traffic = backend, workload, traffic
         self._provenance, self._on_progress = provenance, on_progress
-        self._outcomes: list[Outcome] = []
+        self._outcomes: list[TrialOutcome] = []
         self._lessons: list[Lesson] = []
         # For each answer that has stood: of each setting, and of any with more traffic.
         self._attempts: Counter[tuple[int | None, Setting | None]] = Counter()
@@ -75,7 +75,7 @@ class Sizer:
         self._on_progress(Progress("Sized", len(result.trials), len(result.trials), result))
         return result
 
-    def run_once(self, attempt: Attempt) -> Outcome:
+    def run_once(self, attempt: Attempt) -> TrialOutcome:
         replicas, _, multiple = attempt.setting
         more = f", {multiple:g} times the traffic" if multiple > 1 else ""
         name = f"Trial {len(self._outcomes) + 1}: {counted(replicas, 'replica')}{more}"
@@ -153,7 +153,7 @@ class Sizer:
             return
         self.simulator, self._replicas = simulator, replicas
 
-    def _run_again(self, attempt: Attempt, first: Outcome) -> list[Outcome]:
+    def _run_again(self, attempt: Attempt, first: TrialOutcome) -> list[TrialOutcome]:
         """Returns those that count: both if they agree, or else the one nearer to the forecast."""
         pair = {-2: first, -1: self.run_once(attempt)}
         pair = {at: each for at, each in pair.items() if not each.trial.void}
@@ -171,7 +171,7 @@ class Sizer:
         outcome = self._outcomes[at]
         self._outcomes[at] = outcome._replace(trial=outcome.trial.model_copy(update={"void": True}))
 
-    def _after(self, outcomes: list[Outcome]) -> tuple[Simulator, int | None]:
+    def _after(self, outcomes: list[TrialOutcome]) -> tuple[Simulator, int | None]:
         """The simulation and its answer, if these trials count too."""
         lessons = [*self._lessons, *(each.lesson for each in outcomes)]
         simulator = replace(self.simulator, model=learned(self._calibration, lessons))

@@ -39,7 +39,7 @@ class Attempt(NamedTuple):
         return bool(self.plan.arrivals["prompt_len"].sum() <= MAX_PROMPT_TOKENS)
 
 
-class Outcome(NamedTuple):
+class TrialOutcome(NamedTuple):
     trial: Trial
     lesson: Lesson
     caveats: list[Caveat]  # of the server
@@ -62,7 +62,7 @@ class Outcome(NamedTuple):
 
 def run_trial(
     attempt: Attempt, model: ReplicaModel, slo: SLO, backend: TrafficBackend, workload: Workload
-) -> Outcome:
+) -> TrialOutcome:
     setting, plan, pool = attempt
     if not attempt.fits_the_client:
         raise KVFillError(
@@ -91,7 +91,7 @@ def run_trial(
         "pool_ms": None if pool is None else 1000 * float(slo.statistic(pool)[0]),
         "schedule": plan.digest if pool is None else None,
     }
-    outcome = Outcome(
+    outcome = TrialOutcome(
         trial.model_copy(update=figures), lesson, replay.caveats, slo.failures(expected)
     )
     # An overloaded replica is as forecast if it fails at all: its times grow with any small error.
