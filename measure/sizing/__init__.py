@@ -1,5 +1,6 @@
 """From a trace to a number of replicas. docs/sizing.md has the rules.
 
-Only trials on a real server decide the answer. A model of its pace says which trial to run next,
-and how far the requests that a trial begins with have come.
+`calibration` measures a `replica`, and `simulation` runs a pool of them over the `traffic`. `search`
+finds the fewest that meet the `slo`, and `selection` the shares that are worth one of the `trials`.
+`learning` corrects the replica by those, and `sizer` goes round until forecast and trial agree.
 """

@@ -106,7 +106,8 @@ def _loss(a: SizeResult, b: SizeResult) -> float:
     if not (each_a and each_b):
         each_a = each_b = 1
     loss = b.replicas * each_b / (a.replicas * each_a) - 1
-    if a.requests_per_s_per_replica and b.requests_per_s_that_failed:
-        held, failed = a.requests_per_s_per_replica / each_a, b.requests_per_s_that_failed / each_b
-        loss = max(loss, 1 - failed / held)
+    failed = [t.traffic_multiple / t.replicas for t in b.trials if not (t.passed or t.void)]
+    if failed:  # Each is a share of the traffic that one replica got.
+        least = min((share for share in failed if share > 1 / b.replicas), default=math.inf)
+        loss = max(loss, 1 - (least / each_b) / ((a.headroom or 1) / a.replicas / each_a))
     return loss

@@ -1,6 +1,5 @@
 """Simulates the pool, tries what the simulation finds worst, and learns, until the two agree."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -50,7 +49,7 @@ class Sizer:
         self._lessons: list[Lesson] = []
         # For each answer that has stood: of each setting, and of any with more traffic.
         self._attempts: Counter[tuple[int | None, Setting | None]] = Counter()
-        self._least = 1  # Fewer replicas failed a trial for a reason that the simulation lacks.
+        self._least = 1  # One fewer has failed a trial twice, which overrules any simulation.
         of_requests, most = provenance.percentile_of == "requests", traffic.summary.peak_requests
         slo = SLO(traffic.pace, provenance.percentile, of_requests, traffic.window)
         self._announce("Measuring how the server's step grows")
@@ -137,19 +136,13 @@ class Sizer:
             )
         self._lessons += [each.lesson for each in counting]
         as_forecast = all(each.trial.as_forecast for each in counting)
-        self._attempts[self._replicas, setting if setting.multiple == 1 else None] += (
-            MOST_ATTEMPTS if as_forecast else 1
-        )
+        question = self._replicas, setting if setting.multiple == 1 else None
+        self._attempts[question] += MOST_ATTEMPTS if as_forecast else 1
         has_failed = counting and not any(each.trial.passed for each in counting)
         if is_the_answers and has_failed and attempt.pool is not None:
             self._least = setting.replicas + 1
             replicas = self._answer_of(simulator)
-        elif (
-            as_forecast
-            and 0
-            < abs((replicas or math.inf) - (self._replicas or 0))
-            < RESOLUTION * setting.replicas
-        ):
+        elif as_forecast and _is_chance(self._replicas, replicas):
             return
         self.simulator, self._replicas = simulator, replicas
 
@@ -183,11 +176,8 @@ class Sizer:
         return simulator.fewest(self._replicas or simulator.most_replicas, self._least)
 
     def _result(self, complete: bool) -> SizeResult:
-        trials, traffic, replicas = (
-            [each.trial for each in self._outcomes],
-            self._traffic,
-            self._replicas,
-        )
+        trials = [each.trial for each in self._outcomes]
+        traffic, replicas = self._traffic, self._replicas
         result = SizeResult(
             complete=complete, trials=trials, traffic=traffic.summary, provenance=self._provenance
         )
@@ -208,3 +198,8 @@ class Sizer:
     def _announce(self, message: str, result: SizeResult | None = None) -> None:
         done = len(self._outcomes)
         self._on_progress(Progress(message, done, max(USUAL_TRIALS, done + 1), result))
+
+
+def _is_chance(before: int | None, after: int | None) -> bool:
+    """The least correction routes requests otherwise, and so moves a large answer a little."""
+    return bool(before and after and 0 < abs(after - before) < RESOLUTION * before)
