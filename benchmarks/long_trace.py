@@ -14,7 +14,8 @@ from pathlib import Path
 
 from kvfill.measure import SizeConfig
 from kvfill.measure.inputs.files import read_prompt_file
-from kvfill.measure.sizing.traffic import Traffic, read_requests_of
+from kvfill.measure.inputs.trace import read_requests_of
+from kvfill.measure.sizing.traffic import Traffic
 
 COUNTS = (100_000, 1_000_000)
 START = datetime(2024, 5, 10)

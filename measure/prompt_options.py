@@ -25,3 +25,7 @@ class PromptOptions(BaseModel):
     time_field: str | None = Field(default=None, min_length=1)
     time_unit: TimeUnit | None = None  # None: as the file shows it
     all_turns: bool = False  # of a ShareGPT conversation, and not only its first question
+    session_field: str | None = Field(default=None, min_length=1)
+    only: tuple[str, ...] = ()
+    since: str | None = None
+    until: str | None = None

@@ -29,15 +29,8 @@ def as_text(source: io.BufferedIOBase, first_bytes: bytes) -> io.TextIOWrapper:
     return io.TextIOWrapper(source, json.detect_encoding(first_bytes))  # type: ignore[arg-type]
 
 
-def not_text(path: Path, error: UnicodeDecodeError, newlines_read: int) -> KVFillError:
-    line = newlines_read - error.object.count(b"\n", error.start) + 1
-    return KVFillError(f"{path}, line {line}: not {error.encoding} text; save it as UTF-8")
-
-
-def checked_for_nul(text: str, path: Path) -> str:
-    if "\0" in text:
-        raise KVFillError(f"{path} is not UTF-8 text: it holds NUL bytes")
-    return text
+def not_text(path: Path, error: UnicodeDecodeError) -> KVFillError:
+    return KVFillError(f"{path} is not {error.encoding} text; save it as UTF-8")
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -46,11 +39,11 @@ def read_text(path: Path, max_bytes: int) -> str:
             data = file.read(max_bytes + 1)
         if len(data) > max_bytes:
             raise KVFillError(f"{path} is too large: the limit is {max_bytes >> 20} MiB")
-        return checked_for_nul(as_text(io.BytesIO(data), data).read(), path)
+        return as_text(io.BytesIO(data), data).read()
     except OSError as error:
         raise KVFillError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise not_text(path, error, data.count(b"\n")) from None
+        raise not_text(path, error) from None
 
 
 def parse_json(text: str, where: str) -> Any:

@@ -72,16 +72,13 @@ def _check_vllm(as_json: bool) -> None:
 
 
 def _check_prompts(args: Namespace) -> None:
-    from kvfill.measure.inputs.trace import describe_file
+    from kvfill.measure.inputs.description import describe_file
 
     file = read_prompt_file(args.prompts, PromptOptions.model_validate(vars(args)))
     found, lines = describe_file(file)
-    if args.time_field and file.clock.question:
-        raise KVFillError(f"{file.path}: {file.clock.question}")
     if args.json:
         print(json.dumps({"format": file.format, **found._asdict()}))
-        if file.clock.question:
-            print(one_line(f"kvfill: {file.clock.question}"), file=sys.stderr)
+        print("\n".join(map(one_line, lines)), file=sys.stderr)
     else:
         print("\n".join(map(one_line, lines)))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from kvfill.measure.backend import Backend
 from kvfill.measure.fills.fill import Fill
-from kvfill.measure.inputs.records import Entry
+from kvfill.measure.inputs.contents import Prompt
 from kvfill.measure.results.models import Provenance
 
 
@@ -19,7 +19,7 @@ class Opened(NamedTuple):
 class Deployment(Protocol):
     """Making one checks all that can be checked before anything is started."""
 
-    def tokenize(self, entries: Sequence[Entry]) -> Iterator[list[int]]: ...
+    def tokenize(self, entries: Sequence[Prompt]) -> Iterator[list[int]]: ...
 
     def open(self, largest_batch: int) -> AbstractContextManager[Opened]:
         """`largest_batch` is the most requests that are expected to decode at once."""

@@ -23,7 +23,7 @@ from kvfill.measure.fills.auto import (
 )
 from kvfill.measure.fills.choice import Real, RealOptions, parse_choice, stitching_of
 from kvfill.measure.fills.fill import Fill
-from kvfill.measure.inputs.records import Entry
+from kvfill.measure.inputs.contents import Prompt
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import Provenance, Sampling
 from kvfill.plugins.discovery import PREFILL
@@ -66,7 +66,7 @@ class OwnEngine:
             if flags.model_config.is_moe:
                 yield features.EXPERT_COUNTS
 
-    def tokenize(self, entries: Sequence[Entry]) -> Iterator[list[int]]:
+    def tokenize(self, entries: Sequence[Prompt]) -> Iterator[list[int]]:
         return whole_prompts(self.flags, entries)
 
     def open(self, largest_batch: int) -> AbstractContextManager[Opened]:

@@ -26,7 +26,7 @@ from kvfill.measure.engines.http.client import Client, StatusError
 from kvfill.measure.engines.serve_flags import split_options
 from kvfill.measure.fills.caveats import FillKind
 from kvfill.measure.fills.fill import Fill
-from kvfill.measure.inputs.records import Entry
+from kvfill.measure.inputs.contents import Prompt
 from kvfill.measure.progress import Announcer, OnProgress, Progress, ignore
 from kvfill.measure.results.models import Provenance, Sampling
 
@@ -81,7 +81,7 @@ class RunningServer:
     def open(self, largest_batch: int) -> AbstractContextManager[Opened]:
         return nullcontext(Opened(self._server, self._fill, self._provenance))
 
-    def tokenize(self, entries: Sequence[Entry]) -> Iterator[list[int]]:
+    def tokenize(self, entries: Sequence[Prompt]) -> Iterator[list[int]]:
         for first in range(0, len(entries), TOKENIZED_AT_ONCE):
             some = entries[first : first + TOKENIZED_AT_ONCE]
             texts = [each.chat or {"prompt": each.text} for each in some if each.token_ids is None]

@@ -9,8 +9,8 @@ from typing import Any
 from kvfill.errors import KVFillError
 from kvfill.measure.engines.chat import ChatRenderer
 from kvfill.measure.engines.flags import EngineFlags, cause_of
+from kvfill.measure.inputs.contents import Prompt
 from kvfill.measure.inputs.files import PromptFile
-from kvfill.measure.inputs.records import Entry
 from kvfill.text import counted
 
 # Over all the prompts, which are held as lists.
@@ -27,12 +27,10 @@ class Encoder(ExitStack):
         super().__init__()
         self._flags = flags
 
-    def tokens(self, entry: Entry, most: int, special: bool = True) -> list[int]:
+    def tokens(self, entry: Prompt, most: int, special: bool = True) -> list[int]:
         """Its first `most` tokens."""
         if entry.token_ids is not None:
             return entry.token_ids[:most]
-        if entry.is_length_only:
-            raise KVFillError(f"{entry.where}: it holds a length, and no text")
         try:
             if entry.chat is None:
                 return self._start_of(entry.text or "", most, special)[1][:most]
@@ -85,7 +83,7 @@ def tokenize(
         if file.is_corpus and context:
             found = _cut_corpus(file, encoder, longest)
         else:
-            found = ((entry.where, encoder.tokens(entry, longest)) for entry in file.entries)
+            found = ((entry.where, encoder.tokens(entry, longest)) for entry in file.prompts())
         for where, tokens in found:
             _require_in_vocabulary(tokens, flags, where)
             if len(tokens) + output_len > max_length:
@@ -106,6 +104,8 @@ def tokenize(
             if len(prompts) == most:
                 break
     say(file.summary(len(prompts) + too_short))
+    if file.left_out.counts:
+        say(f"Left out {file.left_out.in_words(file.path)}.")
     if too_short:
         say(
             f"Left out {counted(too_short, 'prompt')} with no user turn or under two tokens, "
@@ -116,7 +116,7 @@ def tokenize(
     return prompts
 
 
-def whole_prompts(flags: EngineFlags, entries: Iterable[Entry]) -> Iterator[list[int]]:
+def whole_prompts(flags: EngineFlags, entries: Iterable[Prompt]) -> Iterator[list[int]]:
     """One that is over the model's length is cut just beyond it."""
     with Encoder(flags) as encoder:
         for entry in entries:
@@ -142,9 +142,9 @@ def _cut_corpus(
     file: PromptFile, encoder: Encoder, context: int
 ) -> Iterator[tuple[str, list[int]]]:
     """Consecutive prompts of exactly `context` tokens, each opened as the model expects."""
-    opening = encoder.tokens(Entry(str(file.path), text=""), 1)
+    opening = encoder.tokens(Prompt(str(file.path), text=""), 1)
     stream = itertools.chain.from_iterable(
-        encoder.tokens(Entry(where, text=piece), MAX_TOKENS, special=False)
+        encoder.tokens(Prompt(where, text=piece), MAX_TOKENS, special=False)
         for where, pieces in file.texts()
         for piece in _ending_a_line(pieces)
     )

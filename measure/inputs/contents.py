@@ -1,13 +1,15 @@
-"""Checks what a field holds: text, token IDs, a chat or a length."""
+"""Finds the prompt in a record, and checks it: text, token IDs or a chat."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import (
     AliasChoices,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     StrictInt,
@@ -17,9 +19,11 @@ from pydantic import (
     model_validator,
 )
 
-from kvfill.measure.inputs.fields import named
+from kvfill.errors import KVFillError
+from kvfill.measure.inputs.fields import INPUTS, TEXTS, key_of, matching, no_prompt_field
+from kvfill.measure.inputs.rows import fields_of
 from kvfill.measure.prompt_options import PromptOptions
-from kvfill.text import problem_text
+from kvfill.text import parse_json, problem_text
 
 # What a chat request holds, beside its messages, that a template can see.
 CHAT_FIELDS = (
@@ -29,19 +33,26 @@ CHAT_FIELDS = (
 BODY_FIELDS = (*CHAT_FIELDS, "documents", "response_format", "add_special_tokens")
 SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_call": "assistant"}
 SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
-MAX_LENGTH = 1 << 31
+# Two of these in one record are ambiguous, but for `messages` beside `prompt`.
+MAIN_FIELDS = ("messages", "prompt", "prompt_token_ids", "conversations")
+# A table holds these as JSON in a cell.
+JSON_CELLS = (
+    *("messages", "prompt_token_ids", "conversations", "input_ids", "turns"),
+    *("tools", "chat_template_kwargs"),
+)
 
 Value = TypeVar("Value")
 
 
-def _plain_digits(value: object) -> object:
-    """pydantic would read "1.000", which is a thousand in much of the world, as one."""
-    if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d+)?[eE]\+?\d+\s*", value):
-        return float(value)  # as R writes 100000
-    has_separator = isinstance(value, str) and re.search(r"\d[.,' \xa0]\d{3}", value)
-    if has_separator or isinstance(value, bool):
-        raise ValueError("write it as a whole number, with no thousands separator")
-    return value
+@dataclass(slots=True)
+class Prompt:
+    """It has one of `text`, `token_ids` and `chat`."""
+
+    where: str
+    field: str | None = None  # of its record, that it was found in
+    text: str | None = None
+    token_ids: list[int] | None = None
+    chat: dict[str, Any] | None = None  # as the body of a request to /v1/chat/completions
 
 
 Role: TypeAlias = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
@@ -81,22 +92,84 @@ TEXT = TypeAdapter(str)
 TOKEN_IDS = TypeAdapter(Annotated[list[StrictInt], Field(fail_fast=True)])
 MESSAGES = TypeAdapter(Annotated[list[_Message], Field(min_length=1, fail_fast=True)])
 TURNS = TypeAdapter(Annotated[list[_Turn], Field(fail_fast=True)])
-LENGTH = TypeAdapter(Annotated[int, Field(ge=0, lt=MAX_LENGTH), BeforeValidator(_plain_digits)])
 
 
-def length_of(value: object, name: str) -> int:
-    # Most are plain, and a trace has millions.
-    if type(value) is int and 0 <= value < MAX_LENGTH:
-        return value
-    return _valid(LENGTH, value, name)
+def prompt_in(
+    record: dict[str, Any], where: str, options: PromptOptions, are_cells: bool
+) -> Prompt:
+    """`are_cells` says that it is a row of CSV, where every value is text."""
+    try:
+        is_nested = "." in (options.prompt_field or "")
+        flat = {k: v for k, [v] in fields_of([record]).items()} if is_nested else record
+        fields = named(flat)
+        name = _prompt_field(fields, options.prompt_field)
+        if name is None:
+            raise no_prompt_field(where, options.prompt_field, flat)
+        if name == "body" and isinstance(fields[name], dict):  # a line of an OpenAI batch
+            return _batch_prompt(fields[name], where)
+        for inner in JSON_CELLS if name in JSON_CELLS else ():
+            cell = fields.get(inner)
+            if isinstance(cell, str) and (are_cells or inner != name):
+                fields[inner] = parse_json(cell, f"{where}: {inner}") if cell else None
+        return Prompt(where, name, **_contents(name, fields, options))
+    except KVFillError:
+        raise
+    except ValueError as error:
+        raise KVFillError(f"{where}: {error}") from None
 
 
-def prompt_of(name: str, fields: dict[str, Any], options: PromptOptions) -> dict[str, Any]:
+def _prompt_field(fields: dict[str, Any], wanted: str | None) -> str | None:
+    if wanted:
+        names = [name for name in fields if key_of(name) == key_of(wanted)]
+    else:
+        names = [name for name in TEXTS.split() if name in fields]
+        if "body" in names and not isinstance(fields["body"], dict):
+            names.remove("body")  # that of a post or a mail, and no request
+    found = [name for name in names if fields[name] is not None]
+    main = [name for name in found if name in MAIN_FIELDS]
+    if len(main) > 1 and main != ["messages", "prompt"]:
+        raise ValueError(f"it has {' and '.join(main)}; choose one with --prompt-field")
+    if found:
+        return found[0]
+    if names:
+        raise ValueError("its prompt is empty")
+    for name in () if wanted else fields:
+        if matching([key_of(name)], INPUTS):
+            if not isinstance(fields[name], list):
+                raise ValueError("it holds a length, and no text")
+            return name  # Some tools keep the token IDs under `input_tokens`.
+    return None
+
+
+def _batch_prompt(body: dict[str, Any], where: str) -> Prompt:
+    inner = present(body, ("messages", "prompt"))
+    if not inner:
+        raise ValueError("its body has neither `messages` nor `prompt`")
+    prompt = Prompt(where, "body", **_contents(next(iter(inner)), inner, PromptOptions()))
+    prompt.chat = prompt.chat and prompt.chat | present(body, BODY_FIELDS)
+    return prompt
+
+
+def named(record: Mapping[str, Any]) -> dict[str, Any]:
+    """With its keys in lower case, and underscores for spaces."""
+    fields = {_plain_name(key): value for key, value in record.items()}
+    if len(fields) < len(record):
+        names = list(map(_plain_name, record))
+        raise ValueError(f"the key {max(fields, key=Counter(names).__getitem__)!r} is given twice")
+    return fields
+
+
+@lru_cache(maxsize=1024)
+def _plain_name(key: str) -> str:
+    return re.sub(r"[\s-]+", "_", key.strip().lower())
+
+
+def _contents(name: str, fields: dict[str, Any], options: PromptOptions) -> dict[str, Any]:
     """A field that can hold several things, such as `prompt`, goes by its value's shape."""
     value = fields[name]
     first = value[0] if isinstance(value, list) and value else None
     if name in ("prompt_token_ids", "input_ids") or isinstance(first, int):
-        return {"token_ids": _valid(TOKEN_IDS, value, name), "prompt_len": len(value)}
+        return {"token_ids": _valid(TOKEN_IDS, value, name)}
     if name == "turns" and isinstance(first, str):
         return {"text": first}
     if name in ("conversations", "turns") or (isinstance(first, dict) and "from" in first):
@@ -118,7 +191,7 @@ def _conversation(turns: list[_Turn], all_turns: bool) -> dict[str, Any]:
     ]
     questions = [message["content"] for message in messages if message["role"] == "user"]
     if not questions:  # ShareGPT's dumps have some, which are left out with a notice.
-        return {"token_ids": [], "prompt_len": 0}
+        return {"token_ids": []}
     return {"chat": {"messages": messages}} if all_turns else {"text": questions[0]}
 
 

@@ -1,160 +1,152 @@
-"""The names that tools give to the parts of a request, and which of them a record has."""
+"""The names that tools give to the parts of a request, and how a file's names are matched."""
 
 import re
-from collections.abc import Iterable, Mapping
+import unicodedata
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import pairwise
-from typing import Any, NamedTuple
 
 from kvfill.errors import KVFillError
-from kvfill.measure.prompt_options import PromptOptions
 
-# Two of these in one record are ambiguous, but for `messages` beside `prompt`.
-MAIN_FIELDS = ("messages", "prompt", "prompt_token_ids", "conversations")
-# In each of these lists, the first name that a record has counts.
-PROMPT_FIELDS = (*MAIN_FIELDS, "body", "input_ids", "turns", "instruction", "text", "text_input")
-# In a record that holds a whole run, each of these is a list with an item for each request.
-LENGTH_LISTS = ("input_lens", "prompt_lens", "input_lengths")
-PROMPT_LENGTHS = (
-    *("input_length", "input_len", "input_tokens", "prompt_len", "prompt_tokens"),
-    *("prompt_tokens_count", "request_tokens", "contexttokens", "context_tokens", "prompt_length"),
-    *("num_prefill_tokens", "num_input_tokens", "num_prompt_tokens", "input_token_count"),
-    *("prompt_token_count", "prompttokencount", "inputtokens", "prompttokens", "isl"),
-    *LENGTH_LISTS,
+# Each list below is in order of preference. A `*` stands for any letters, and a `~` for the unit
+# that a name may end with.
+TEXTS = (
+    "messages prompt prompt_token_ids conversations body input_ids turns instruction text "
+    "text_input"
 )
-OUTPUT_LENGTHS = (
-    *("output_length", "output_len", "output_tokens", "output_tokens_count", "response_tokens"),
-    *("generatedtokens", "completion_tokens", "generated_tokens", "num_decode_tokens"),
-    *("num_output_tokens", "num_generated_tokens", "num_generation_tokens"),
-    *("num_completion_tokens", "output_token_count", "candidates_token_count"),
-    *("candidatestokencount", "outputtokens", "completiontokens", "osl", "output_lens"),
-    *("output_lengths", "max_completion_tokens", "max_tokens"),
+INPUTS = (
+    "input_length input_len input_tokens prompt_len prompt_tokens prompt_tokens_count "
+    "request_tokens context_tokens prompt_length num_prefill_tokens num_input_tokens "
+    "num_prompt_tokens input_token_count prompt_token_count isl input_lens prompt_lens "
+    "input_lengths tokens_prompt tokens_in tokens_input tokens.input token_count.prompt "
+    "input_sequence_length prompt_eval_count"
 )
-# Anthropic and Bedrock count cached input apart. OpenAI's `prompt_tokens` already includes it.
-CACHED_LENGTHS = {
-    "input_tokens": ("cache_creation_input_tokens", "cache_read_input_tokens"),
-    "inputtokens": ("cachewriteinputtokens", "cachereadinputtokens"),
+OUTPUTS = (
+    "output_length output_len output_tokens output_tokens_count response_tokens generated_tokens "
+    "completion_tokens num_decode_tokens num_output_tokens num_generated_tokens "
+    "num_generation_tokens num_completion_tokens output_token_count candidates_token_count osl "
+    "output_lens output_lengths tokens_completion tokens_out tokens_output tokens.output "
+    "token_count.completion output_sequence_length eval_count"
+)
+OUTPUT_LIMITS = "max_completion_tokens max_tokens"
+TOTALS = "total_tokens total_token_count tokens_total tokens.total usage*.total token_count.total"
+REQUEST_COUNTS = (
+    "num_requests n_requests request_count requests_count requests total_requests api_requests "
+    "num_calls call_count calls invocations count request.n body.n"
+)
+STARTS = (
+    "arrived_at~ arrival_time~ arrival~ start_time~ start_ts~ start_timestamp~ started_at~ "
+    "request_start~ request_start_time~ request_received~ request_received_ts~ received_at~"
+)
+MOMENTS = "timestamp~ created_at~ created~ ts~ @timestamp date_time"
+TIMES_OR_DURATIONS = "request_time~ time~"
+ENDS = (
+    "end_time~ end_ts~ end_timestamp~ ended_at~ finished_at~ finish_time~ completed_at~ "
+    "request_end~ request_finished_ts~"
+)
+LATENCIES = (
+    "latency~ e2e_latency~ latency.e2e request_latency~ total_latency~ duration~ total_duration~ "
+    "request_duration~ elapsed~ elapsed_time~ response_time~ total_time~"
+)
+SESSIONS = "session_id conversation_id session conversation.id session.id"
+RESPONSE_IDS = (
+    "message.id response.id response_id generation_id completion_id request_id span_id id"
+)
+MODELS = "model model_id model_name model_permaslug"
+STATUSES = "status status_code status.code response_code http_status http_status_code outcome"
+ERRORS = "error errors error_code error_message error_type error.type exception is_error failed"
+SUCCESSES = "success ok succeeded"
+SHARING = "hash_ids block_size hash_id_scope delay~ message_mode"
+TIMES = f"{STARTS} {MOMENTS} {TIMES_OR_DURATIONS} {ENDS}"
+# Counts that may be a part of a length, or be meant to be added to it.
+INPUT_PARTS = re.compile(r"cache|prefix|reused|history")
+OUTPUT_PARTS = re.compile(r"reasoning|thought|thinking")
+COUNTS_TOKENS = re.compile(r"tok|(len|length|count|read|write|creation|cached)\Z")
+COUNTS_NO_TOKENS = re.compile(r"max|budget|limit|cost|price|usd|rate|ratio|pct|percent|chars|time")
+
+# Counts of tokens have such plain names that they are taken at any depth. A time, a status or an
+# ID describes the request only at the top, or within one of these.
+NESTS = "usage|usagemetadata|message|response|request|body|attributes|metadata|genai|http|event"
+UNIT_WORDS = {
+    "s": "s|secs?|seconds",
+    "ms": "ms|msec|millis|milliseconds",
+    "us": "us|usec|micros|microseconds",
+    "ns": "ns|nanos?|nanoseconds",
 }
-# Each may end with its unit, as `timestamp_ms` does.
-TIMES = (
-    *("timestamp", "arrived_at", "arrival_time", "arrival", "start_time", "starttime"),
-    *("start_times", "request_time", "created_at", "created", "time", "ts", "@timestamp"),
+UNIT_ENDING = rf"(unix|epoch)?[(\[]?(in)?({'|'.join(UNIT_WORDS.values())}|utc)?[)\]]?"
+# What tools write where they have no value.
+PLACEHOLDERS = (
+    "",
+    "-",
+    "--",
+    "null",
+    "none",
+    "nil",
+    "nan",
+    "n/a",
+    "na",
+    "#n/a",
+    "\\n",
+    "undefined",
 )
-SESSIONS = ("session_id", "conversation_id", "sessionid", "session")
-# Objects whose own fields are searched for lengths and times, as in `response.usage`.
-NESTS = ("usage", "usage_metadata", "usagemetadata", "message", "response", "body", "attributes")
-MAX_DEPTH = 8
-UNIT_ENDING = re.compile(
-    r"_[(\[]?(?:in_)?(?:(?P<s>s|secs?|seconds)|(?P<ms>ms|msec|millis|milliseconds)"
-    r"|(?P<us>us|usec|micros|microseconds)|(?P<ns>ns|nanos|nanoseconds))[)\]]?\Z"
-)
 
 
-class Roles(NamedTuple):
-    """Which field of a record gives what."""
-
-    prompt: str | None = None
-    cached: tuple[str, ...] = ()  # input that the prompt's length leaves out
-    outputs: tuple[str, ...] = ()  # the first that holds a length counts
-    time: str | None = None
-    delay: str | None = None
-    session: str | None = None
+@lru_cache(maxsize=4096)
+def key_of(name: str) -> str:
+    """The same for `promptTokens`, `Prompt Tokens` and `PROMPT_TOKENS`."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).lower())
 
 
 @lru_cache(maxsize=1024)
-def field_name(key: str) -> str:
-    return re.sub(r"[\s-]+", "_", key.strip().lower())
+def pattern_of(names: str, anywhere: bool = False) -> re.Pattern[str]:
+    """It matches the whole key of a field that has one of these names."""
+    choices = "|".join(re.escape(key_of(name)) for name in names.split())
+    choices = choices.replace(r"\*", "[^.]*").replace(r"\~", UNIT_ENDING)
+    nest = "[^.]*" if anywhere else NESTS
+    return re.compile(rf"(({nest})\.)*({choices or '(?!)'})")
 
 
-def last_part(name: str) -> str:
-    return name.rpartition(".")[2]
+def matching(keys: Iterable[str], names: str, anywhere: bool = False) -> list[str]:
+    """In the order of the names, and for each name the outermost first."""
+    found = sorted(filter(pattern_of(names, anywhere).fullmatch, keys), key=_depth)
+    patterns = [pattern_of(name, anywhere) for name in names.split()] if found else []
+    return list(dict.fromkeys(key for each in patterns for key in found if each.fullmatch(key)))
 
 
-def is_length_field(name: str) -> bool:
-    return last_part(name) in PROMPT_LENGTHS or name == "in"
+def _depth(key: str) -> tuple[int, str]:
+    return key.count("."), key
 
 
-def is_prompt_field(key: str, options: PromptOptions) -> bool:
-    """Whether this key or column is known to give a prompt, or leads to the one that was named."""
-    name = field_name(key)
-    if options.prompt_field:
-        return f"{field_name(options.prompt_field)}.".startswith(f"{name}.")
-    return name in PROMPT_FIELDS or last_part(name) in PROMPT_LENGTHS
+def is_part(key: str) -> bool:
+    is_named_so = INPUT_PARTS.search(key) or OUTPUT_PARTS.search(key)
+    return bool(is_named_so and COUNTS_TOKENS.search(key) and not COUNTS_NO_TOKENS.search(key))
 
 
-def no_such_field(where: str, wanted: str, keys: Iterable[str]) -> KVFillError:
-    return KVFillError(f"{where}: there is no field {wanted!r}; it has {_listed(keys)}")
+def terms_of(flag: str | None) -> list[str]:
+    """The fields of a sum such as `a+b`."""
+    return [term.strip() for term in flag.split("+")] if flag else []
 
 
-def no_prompt_field(where: str, keys: Iterable[str], options: PromptOptions) -> KVFillError:
-    if options.prompt_field:
-        return no_such_field(where, options.prompt_field, keys)
+def unit_in(name: str) -> str | None:
+    """As in `timestamp_ms`, `durationMs` and `Time (s)`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    _, *others = re.findall(r"[^\W_]+", spaced) or [""]
+    last = others[-1] if others else ""
+    return next((unit for unit, words in UNIT_WORDS.items() if re.fullmatch(words, last)), None)
+
+
+def no_such_field(where: object, wanted: str, names: Iterable[str]) -> KVFillError:
+    return KVFillError(f"{where}: there is no field {wanted!r}; it has {listed(names)}")
+
+
+def no_prompt_field(where: object, wanted: str | None, names: Iterable[str]) -> KVFillError:
+    if wanted:
+        return no_such_field(where, wanted, names)
     return KVFillError(
         f"{where}: no field is known to hold a prompt or its length, as `prompt`, `messages` and "
-        f"`input_tokens` are; it has {_listed(keys)}. Name one with --prompt-field, or give "
+        f"`input_tokens` are; it has {listed(names)}. Name one with --prompt-field, or give "
         "--prompt-format text for prose"
     )
 
 
-def named(record: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {field_name(key): value for key, value in record.items()}
-    if len(fields) < len(record):
-        names = sorted(map(field_name, record))
-        repeated = next(name for name, other in pairwise(names) if name == other)
-        raise ValueError(f"the key {repeated!r} is given twice")
-    return fields
-
-
-def flattened(record: Mapping[str, Any], nests: frozenset[str], depth: int = 0) -> dict[str, Any]:
-    """Its fields, and under names such as `usage.prompt_tokens` those of the objects in `nests`."""
-    fields = named(record)
-    for name in sorted(nests.intersection(fields)) if depth < MAX_DEPTH else ():
-        if isinstance(fields[name], dict):
-            inner = flattened(fields[name], nests, depth + 1)
-            fields |= {f"{name}.{key}": value for key, value in inner.items()}
-    return fields
-
-
-@lru_cache(maxsize=256)
-def roles_of(
-    names: tuple[str, ...], prompt: str | None, output: str | None, time: str | None
-) -> Roles:
-    """For a record with a value in each of `names`. The other arguments are the user's choices."""
-    # kv-cache-tester's names are too short to mean anything by themselves.
-    is_terse = "in" in names and "out" in names
-    if prompt:
-        prompts = _among(names, [prompt])
-    else:
-        prompts = _among(names, PROMPT_FIELDS) + _at_any_depth(names, PROMPT_LENGTHS)
-        main = [name for name in prompts if name in MAIN_FIELDS]
-        if len(main) > 1 and main != ["messages", "prompt"]:
-            raise ValueError(f"it has {' and '.join(main)}; choose one with --prompt-field")
-        prompts += ["in"] if is_terse else []
-    outputs = _at_any_depth(names, OUTPUT_LENGTHS) + (["out"] if is_terse else [])
-    times = _at_any_depth(names, TIMES, with_unit=True) + _among(names, ["t"] if is_terse else [])
-    found = next(iter(prompts), None)
-    beside = found.removesuffix(last_part(found)) if found else ""
-    cached = [beside + name for name in CACHED_LENGTHS.get(last_part(found or ""), ())]
-    return Roles(
-        prompt=found,
-        cached=tuple(_among(names, cached)),
-        outputs=tuple(_among(names, [output]) if output else outputs),
-        time=next(iter(_among(names, [time]) if time else times), None),
-        delay=next(iter(_at_any_depth(names, ["delay"], with_unit=True)), None),
-        session=next(iter(_among(names, SESSIONS)), None),
-    )
-
-
-def _among(names: tuple[str, ...], known: Iterable[str]) -> list[str]:
-    return [name for name in known if name in names]
-
-
-def _at_any_depth(
-    names: tuple[str, ...], known: Iterable[str], with_unit: bool = False
-) -> list[str]:
-    stems = [UNIT_ENDING.sub("", name) if with_unit else name for name in map(last_part, names)]
-    return [name for each in known for name, stem in zip(names, stems, strict=True) if stem == each]
-
-
-def _listed(keys: Iterable[str]) -> str:
-    return ", ".join(repr(key[:40]) for key in list(keys)[:12]) or "none"
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:60]) for name in list(names)[:20]) or "none"

@@ -5,163 +5,213 @@ Nothing here needs a model, vLLM or torch.
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from kvfill.errors import KVFillError
+from kvfill.measure.inputs.columns import TEXT_LENGTH, Columns
+from kvfill.measure.inputs.contents import Prompt, prompt_in
+from kvfill.measure.inputs.fields import PLACEHOLDERS, TEXTS, key_of, no_prompt_field, terms_of
+from kvfill.measure.inputs.folders import files_in, rows_in
 from kvfill.measure.inputs.formats import format_of
-from kvfill.measure.inputs.json_records import read_json, read_json_lines
-from kvfill.measure.inputs.records import Entry, RecordReader
+from kvfill.measure.inputs.mapping import mapped
+from kvfill.measure.inputs.rows import Rows, as_array, as_words, gives_input
+from kvfill.measure.inputs.selection import OnlyFilter
+from kvfill.measure.inputs.shapes import input_keys
 from kvfill.measure.inputs.source import (
+    BLOCK_CHARS,
     MAX_BYTES,
     MAX_RECORD_CHARS,
-    Budget,
+    MAX_ROWS,
+    ByteBudget,
     Source,
     open_source,
     too_large,
+    too_many_rows,
 )
-from kvfill.measure.inputs.tables import read_csv, read_parquet, read_tsv
+from kvfill.measure.inputs.tables import parquet_rows
 from kvfill.measure.prompt_options import FORMAT_NAMES, Format, PromptOptions
 from kvfill.text import counted
 
-MAX_PROMPTS = 5_000_000
-MAX_NAMED = 4  # fields of the input, where records differ
-# Running text is read in pieces of up to this many characters, which end with a line.
-PIECE_CHARS = 1 << 20
+MAX_PROMPTS = 5_000_000  # with text
 MARKUP_SUFFIXES = (".yaml", ".yml", ".xml", ".toml")
-# What a downloaded data set holds beside its shards.
-SIDE_FILES = re.compile(r"(?i)(readme|licen[cs]e|notice)(\.\w+)?|_\w+|dataset_(infos?|dict)\.json")
-
-
-def _read_pieces(source: Source, reader: RecordReader) -> Iterator[Entry]:
-    text, has_words = "", False
-    for chunk in source.chunks():
-        text += chunk
-        has_words = has_words or bool(chunk.strip())
-        while len(text) > PIECE_CHARS:
-            stop = text.rfind("\n", 0, PIECE_CHARS) + 1 or PIECE_CHARS
-            if has_words:
-                yield Entry(str(source.path), text=text[:stop])
-            text = text[stop:]
-    if has_words:
-        yield Entry(str(source.path), text=text)
-
-
-READERS: dict[Format, Callable[[Source, RecordReader], Iterator[Entry]]] = {
-    "jsonl": read_json_lines,
-    "json": read_json,
-    "csv": read_csv,
-    "tsv": read_tsv,
-    "parquet": read_parquet,
-    "text": _read_pieces,
-}
+# A log may begin with so many batches of other events.
+BATCHES_AHEAD = 16
+DIGITS = re.compile(r"-?\d[\d.,' \xa0]*(e\+?\d+)?", re.IGNORECASE)
 
 
 class PromptFile:
-    """It can be read once, through one of `entries`, `texts` and `count`."""
+    """It can be read once, through one of `rows`, `prompts` and `texts`."""
 
     def __init__(self, path: Path, options: PromptOptions, count: int | None) -> None:
-        self.path, self._options = path, options
+        self.path, self.options, self.count = path, options, count
         self._formats: dict[Format, None] = {}
-        self._reader = RecordReader(options)
-        self.clock = self._reader.clock
         self._files: dict[Path, Format | None] = {path: options.prompt_format}
-        self._left_out: list[Path] = []
+        self._other_files: list[Path] = []
         if path.is_dir():
-            self._files, self._left_out = _files_in(path, options)
+            self._files, self._other_files = files_in(path, options)
         if count is None and sum(f.stat().st_size for f in self._files if f.is_file()) > MAX_BYTES:
             raise too_large(path)
-        found = self._read()
-        if not (first := next(found, None)):
-            raise KVFillError(f"{path} holds no prompt")
-        self._found = itertools.chain([first], found)
+        self._only = OnlyFilter(options)
+        self.left_out = self._only.left_out
+        self.text_field: str | None = None  # once a prompt has been read
+        self.needs_tokenizer = False  # whether one that has been read does
+        self._rows = self._read()
+        ahead = self._look_ahead()
+        self._rows = itertools.chain(ahead, self._rows)
         self.format = next(iter(self._formats))
         self.is_corpus = self.format == "text"  # running text, which `--context` cuts into prompts
-        self.is_trace = first.is_length_only
+        # Counts win over text, which a log may have cut or redacted.
+        self.is_trace = not self.is_corpus and _has_counts(ahead[-1], options)
+        self._has_text = not self.is_trace or _has_text(ahead[-1], options)
 
-    @property
-    def entries(self) -> Iterator[Entry]:
-        """Of running text, each is a whole file."""
-        return itertools.starmap(_joined, self.texts()) if self.is_corpus else self._found
+    def rows(self) -> Iterator[Rows]:
+        """Those that `--only` chooses. Of running text, each is a whole file."""
+        if not self.is_corpus:
+            return self._rows
+        # What is past the limit is longer than any model's context, so it would be cut or refused.
+        most = MAX_RECORD_CHARS // BLOCK_CHARS
+        return (
+            Rows.of(where, [("", {"text": "".join(itertools.islice(pieces, most))})])
+            for where, pieces in self.texts()
+        )
+
+    def text_rows(self) -> Iterator[Rows]:
+        """Those that are in the period too, which each batch settles by itself."""
+        total = 0
+        for rows in self.rows():
+            if self.options.since or self.options.until:
+                rows = self._in_period(rows)
+            total += len(rows)
+            if total > MAX_PROMPTS:
+                raise too_many_rows(self.path, MAX_PROMPTS)
+            yield rows
+
+    def prompts(self) -> Iterator[Prompt]:
+        return itertools.chain.from_iterable(map(self.prompts_in, self.text_rows()))
+
+    def prompts_in(self, rows: Rows) -> Iterator[Prompt]:
+        for where, record in rows.records():
+            prompt = prompt_in(record, where, self.options, rows.are_cells)
+            self.text_field = self.text_field or (None if self.is_corpus else prompt.field)
+            self.needs_tokenizer |= prompt.token_ids is None
+            yield prompt
 
     def texts(self) -> Iterator[tuple[str, Iterator[str]]]:
         """Each file of running text, with its pieces."""
-        for where, pieces in itertools.groupby(self._found, lambda piece: piece.where):
-            yield where, (piece.text or "" for piece in pieces)
-
-    def count(self) -> int:
-        return sum(1 for _ in (self.texts() if self.is_corpus else self._found))
+        for where, pieces in itertools.groupby(self._rows, lambda piece: piece.origin):
+            yield where, (piece.fields["text"][0] for piece in pieces)
 
     def require_text(self) -> None:
-        if self.is_trace:
+        if not self._has_text:
             raise KVFillError(
                 f"{self.path} is a trace: it holds lengths, and no text to prefill. "
                 "`kvfill bench --prompts` can measure it"
             )
 
-    def summary(self, count: int) -> str:
+    def summary(self, count: int, fields_used: str | None = None) -> str:
         """What it was taken for, once `count` prompts have been read."""
-        found = f"the lengths of {counted(count, 'request')}"
-        line = f"Read {found if self.is_trace else counted(count, 'prompt')} from {self.path} as "
+        found = counted(count, "prompt")
+        if fields_used is None:
+            fields_used = f"Input is `{self.text_field}`." if self.text_field else ""
+        elif self.is_trace:
+            found = f"the lengths of {counted(count, 'request')}"
+        line = f"Read {found} from {self.path} as "
         line += " and ".join(FORMAT_NAMES[each] for each in self._formats)
-        if self._left_out:
-            first = self._left_out[0].relative_to(self.path)
-            line += f", and left out {counted(len(self._left_out), 'other file')}, first {first}"
-        return f"{line}. {self._fields_used()}".strip()
+        if self._other_files:
+            first = self._other_files[0].relative_to(self.path)
+            line += f", and left out {counted(len(self._other_files), 'other file')}, first {first}"
+        return f"{line}. {fields_used}".strip()
 
-    def _fields_used(self) -> str:
-        reader, clock = self._reader, self.clock
-        if not reader.inputs:
-            return ""
-        sums = [" + ".join(f"`{name}`" for name in names) for names in reader.inputs]
-        parts, missing = [f"Input is {' or '.join(sums[:MAX_NAMED])}"], []
-        if reader.outputs:
-            parts.append(f"output is {' or '.join(f'`{name}`' for name in reader.outputs)}")
-        else:
-            missing.append("output")
-        if clock.field:
-            unit = f", {clock.unit.words}" if clock.unit and not clock.fault else ""
-            parts.append(f"time is `{clock.field}`{unit}")
-        else:
-            missing.append("time")
-        if reader.has_delays:
-            parts.append("a turn with a `delay` follows its session's previous one")
-        words = f"{'; '.join(parts)}."
-        if missing:
-            flags = ", ".join(f"--{role}-field" for role in missing)
-            words += f" No field was found for {' or '.join(missing)} ({flags})."
-        if clock.question:
-            words += f" The times cannot be used: {clock.question}."
-        return words
+    def _look_ahead(self) -> list[Rows]:
+        """Up to the first batch that shows what the file holds, so that a mistake shows at once."""
+        ahead: list[Rows] = []
+        for rows in itertools.islice(self._rows, BATCHES_AHEAD):
+            ahead.append(rows)
+            if _has_counts(rows, self.options) or _has_text(rows, self.options):
+                return ahead
+        if not ahead:
+            raise self._only.found_nothing(self.path)
+        if not any(gives_input(rows.fields, self.options) for rows in ahead):
+            raise no_prompt_field(ahead[0].where(0), self.options.prompt_field, ahead[0].fields)
+        return ahead
 
-    def _read(self) -> Iterator[Entry]:
-        budget, numbers = Budget(self.path, MAX_BYTES), itertools.count(1)
+    def _in_period(self, rows: Rows) -> Rows:
+        columns = Columns(self.options)
+        columns.add(rows.with_fields({TEXT_LENGTH: [0] * len(rows)}))
+        found = mapped(columns, self.options, self.path, None, None)
+        self.left_out.extend(found.left_out)
+        return rows.take(np.isin(np.arange(len(rows)), found.rows))
+
+    def _read(self) -> Iterator[Rows]:
+        budget, options = ByteBudget(self.path, MAX_BYTES), self.options
         for path, known in self._files.items():
             with open_source(path, budget) as source:
-                found = known or _format_of_lone_file(source, self._options)
-                for entry in READERS[found](source, self._reader):
-                    if next(numbers) > MAX_PROMPTS:
-                        raise KVFillError(
-                            f"{self.path} holds too many prompts: the limit is {MAX_PROMPTS:,}; "
-                            "--count reads only its start"
-                        )
+                found = known or _format_of_lone_file(source, options)
+                if self.count is None and not options.only and _lines_in(source, found) > MAX_ROWS:
+                    raise too_many_rows(self.path)
+                for rows in _pieces(source) if found == "text" else rows_in(source, found, options):
                     self._formats[found] = None
-                    yield entry
+                    chosen = self._only.chosen(rows)
+                    if len(chosen):
+                        yield chosen
 
 
 def read_prompt_file(
     path: Path, options: PromptOptions | None = None, count: int | None = None
 ) -> PromptFile:
-    """The first prompt is read at once, so that a mistake shows before a model is loaded.
+    """Its start is read at once, so that a mistake shows before a model is loaded.
 
     `count` is the most that will be taken. With one, a file over the limit of size can be used.
     """
     return PromptFile(path.expanduser(), options or PromptOptions(), count)
 
 
-def _joined(where: str, pieces: Iterator[str]) -> Entry:
-    """What is past the limit is longer than any model's context, so it is cut or refused anyway."""
-    return Entry(where, text="".join(itertools.islice(pieces, MAX_RECORD_CHARS // PIECE_CHARS)))
+def _pieces(source: Source) -> Iterator[Rows]:
+    for block in itertools.dropwhile(lambda block: not block.strip(), source.blocks()):
+        yield Rows.of(str(source.path), [("", {"text": block})])
+
+
+def _lines_in(source: Source, found: Format) -> int:
+    """Where that is quick to tell and could be over the limit; else 0."""
+    path = source.path
+    if not path.is_file() or source.is_packed or found in ("json", "text"):
+        return 0
+    if found == "parquet":
+        return parquet_rows(path)
+    if source.head.count("\n") * path.stat().st_size <= MAX_ROWS * len(source.head):
+        return 0
+    with path.open("rb") as file:
+        return sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 24), b"")) - 1
+
+
+def _has_counts(rows: Rows, options: PromptOptions) -> bool:
+    """A column of questions may have one that is only a number, and a data set's counts be 0."""
+    terms = [key_of(term) for term in terms_of(options.prompt_field)]
+    if len(terms) > 1:
+        return terms[0] in rows.names
+    keys = [key for key in terms if key in rows.names] if terms else input_keys(rows.names)
+    for key in keys:
+        words = as_words(as_array(rows.values(key))).drop_null().to_pylist()
+        words = [word for word in words if word.lower() not in PLACEHOLDERS]
+        numbers = list(filter(DIGITS.fullmatch, words))
+        if 2 * len(numbers) > len(words) and (
+            set(numbers) != {"0"} or not _has_text(rows, options)
+        ):
+            return True
+    return False
+
+
+def _has_text(rows: Rows, options: PromptOptions) -> bool:
+    names = [options.prompt_field] if options.prompt_field else TEXTS.split()
+    for key in (key for key in map(key_of, names) if key in rows.names):
+        words = as_words(as_array(rows.values(key))).drop_null().to_pylist()
+        if not all(DIGITS.fullmatch(word) or word.lower() in PLACEHOLDERS for word in words):
+            return True
+    return False
 
 
 def _format_of_lone_file(source: Source, options: PromptOptions) -> Format:
@@ -177,46 +227,3 @@ def _format_of_lone_file(source: Source, options: PromptOptions) -> Format:
             "say what it is with --prompt-format"
         )
     return found
-
-
-def _files_in(folder: Path, options: PromptOptions) -> tuple[dict[Path, Format | None], list[Path]]:
-    """Its shards or else its prose, with their formats, and the files that are left out."""
-    paths = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
-    ]
-    wanted = options.prompt_format
-    if wanted == "text":
-        return dict.fromkeys(paths, wanted), []
-    formats: dict[Path, Format] = {}
-    for path in paths:
-        with open_source(path, Budget(path, MAX_BYTES)) as source:
-            if source.first_bytes:
-                formats[path] = format_of(source, options)
-    data = [path for path in formats if not SIDE_FILES.fullmatch(path.name)]
-    texts = [path for path in data if formats[path] == "text"]
-    taken = [path for path in data if formats[path] != "text"]
-    if wanted:
-        taken = [path for path in data if formats[path] == wanted] or data
-    elif texts or not taken:
-        # A tree of source code has files such as package.json.
-        if shard := next(
-            (path for path in taken if _has_prompt(path, formats[path], options)), None
-        ):
-            raise KVFillError(
-                f"{folder} holds both records, as in {shard.name}, and prose, as in "
-                f"{texts[0].name}; choose with --prompt-format {formats[shard]} or text"
-            )
-        taken = [path for path in formats if formats[path] == "text"]
-    files: dict[Path, Format | None] = {path: wanted or formats[path] for path in taken}
-    return files, [path for path in formats if path not in files]
-
-
-def _has_prompt(path: Path, found: Format, options: PromptOptions) -> bool:
-    try:
-        with open_source(path, Budget(path, MAX_BYTES)) as source:
-            first = next(READERS[found](source, RecordReader(options)), None)
-    except KVFillError:
-        return found != "json"  # Any other format is a shard, though a broken one.
-    return first is not None and (found != "json" or first.field is not None)

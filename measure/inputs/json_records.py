@@ -1,4 +1,4 @@
-"""The records of JSON Lines and of JSON, one at a time."""
+"""The records of JSON Lines and of JSON, one at a time, each with its place in the file."""
 
 import json
 import re
@@ -6,40 +6,42 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvfill.errors import KVFillError
-from kvfill.measure.inputs.fields import NESTS, field_name, is_prompt_field
-from kvfill.measure.inputs.records import Entry, RecordReader, is_session
-from kvfill.measure.inputs.source import HEAD_CHARS, MAX_RECORD_CHARS, Source, too_long
+from kvfill.measure.inputs.nested import Placed, is_session
+from kvfill.measure.inputs.rows import fields_of, gives_input
+from kvfill.measure.inputs.source import BLOCK_CHARS, MAX_RECORD_CHARS, Source, too_long
 from kvfill.measure.prompt_options import PromptOptions
 from kvfill.text import parse_json, without_repeats
 
 DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
-BLANK = re.compile(r"[\s\ufeff]*")  # Joined files keep their BOMs.
+BLANK = re.compile(r"\s*")
 # An error this near to the end of what has been read may only be a word that is cut in two.
 LONGEST_WORD = len("-Infinity")
 # Before `requests`, they show that it is one session's, and no wrapped list of records.
 SESSION_KEYS = {"block_size", "hash_id_scope"}
 
 
-def read_json_lines(source: Source, reader: RecordReader) -> Iterator[Entry]:
-    for number, line in enumerate(source.lines(), 1):
-        if line := line.removeprefix("\ufeff").strip():
-            where = f"{source.path}, line {number}"
-            yield from reader.entries(parse_json(line, where), where)
+def read_json_lines(source: Source, _: PromptOptions) -> Iterator[Placed]:
+    # Not by `splitlines`, which also splits at characters that a JSON string may hold.
+    lines = (line for block in source.whole_lines() for line in block[:-1].split("\n"))
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line and not line.startswith(("#", "//")):
+            try:
+                record = DECODER.decode(line)
+            except (ValueError, RecursionError):
+                record = parse_json(line, f"{source.path}, line {number}")  # It names the fault.
+            yield f"line {number}", record
 
 
-def read_json(source: Source, reader: RecordReader) -> Iterator[Entry]:
+def read_json(source: Source, options: PromptOptions) -> Iterator[Placed]:
     """An array, an object that wraps one, or one record; or several of those, as `jq` prints."""
     cursor = _Cursor(source)
-    while start := cursor.peek():
-        where = cursor.where()
+    for start in iter(cursor.peek, ""):
         if start == "[" and not re.match(r'\[\s*(\d|\{\s*"role")', cursor.ahead()):
-            records = cursor.items()
+            yield from cursor.items()
         elif start == "{":
-            records = _unwrapped(cursor, reader.options)
+            yield from _unwrapped(cursor, options)
         else:
-            records = iter([(where, cursor.value())])
-        for where, record in records:
-            yield from reader.entries(record, where)
+            yield cursor.place(), cursor.value()
 
 
 class _DoesNotFit(KVFillError):
@@ -53,11 +55,14 @@ class _Cursor:
     """
 
     def __init__(self, source: Source) -> None:
-        self._path, self._chunks = source.path, source.chunks()
+        self._path, self._chunks = source.path, source.blocks()
         self._text, self._at, self._line = "", 0, 1
 
+    def place(self) -> str:
+        return f"line {self._line}"
+
     def where(self) -> str:
-        return f"{self._path}, line {self._line}"
+        return f"{self._path}, {self.place()}"
 
     def ahead(self) -> str:
         return self._text[self._at : self._at + 256]
@@ -111,9 +116,9 @@ class _Cursor:
         while self.take(f",{brackets[1]}") == ",":
             yield
 
-    def items(self) -> Iterator[tuple[str, object]]:
+    def items(self) -> Iterator[Placed]:
         for number, _ in enumerate(self.members("[]"), 1):
-            yield f"{self._path}, item {number}", self.value()
+            yield f"item {number}", self.value()
 
     def _advance(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
@@ -121,65 +126,55 @@ class _Cursor:
 
     def _read_more(self) -> bool:
         """Doubles what is held, so that parsing a long value again costs no more than once."""
-        count = max(1, (len(self._text) - self._at) // HEAD_CHARS)
+        count = max(1, (len(self._text) - self._at) // BLOCK_CHARS)
         if more := "".join(next(self._chunks, "") for _ in range(count)):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 
 
-def _unwrapped(cursor: _Cursor, options: PromptOptions) -> Iterator[tuple[str, object]]:
-    """An object's records: itself if it has a prompt's field, or else those of its one list."""
-    where = cursor.where()
+def _unwrapped(cursor: _Cursor, options: PromptOptions) -> Iterator[Placed]:
+    """An object's records: itself if it gives an input, or else those of its one list."""
+    place, where = cursor.place(), cursor.where()
     fields: dict[str, Any] = {}
     streamed = []
-    has_prompt = False
+    is_record = False
     for _ in cursor.members("{}"):
         if cursor.peek() != '"':
             cursor.take('"')
-        if (key := cursor.value()) in fields:
+        key = cursor.value()
+        if key in fields:
             raise KVFillError(f"{where}: the key {key!r} is given twice")
         cursor.take(":")
-        has_prompt |= is_prompt_field(key, options)
-        has_prompt |= field_name(key) == "requests" and not SESSION_KEYS.isdisjoint(fields)
-        if has_prompt or cursor.peek() != "[":
-            fields[key] = cursor.value()
-            continue
+        is_record |= gives_input([key], options)
+        is_record |= key == "requests" and not SESSION_KEYS.isdisjoint(fields)
         try:
-            fields[key] = cursor.value(HEAD_CHARS)
+            may_be_long = is_record or cursor.peek() != "["
+            fields[key] = cursor.value(MAX_RECORD_CHARS if may_be_long else BLOCK_CHARS)
         except _DoesNotFit:
+            if may_be_long:
+                raise
             streamed.append(key)
-            if len(streamed) > 1:
+            if len(streamed) == 1:
+                yield from cursor.items()
+            else:
                 break
-            yield from cursor.items()
-    has_prompt |= is_session(fields) or _has_usage(fields, options)
-    lists = streamed + [key for key, value in fields.items() if _holds_records(value, options)]
-    if not lists and not has_prompt:
-        lists = [key for key, value in fields.items() if isinstance(value, list) and value]
-    if has_prompt:
-        lists = streamed and [*streamed, *(key for key in fields if is_prompt_field(key, options))]
-    if len(lists) > 1:
+    lists = {key: value for key, value in fields.items() if isinstance(value, list) and value}
+    holders = [key for key, value in lists.items() if _gives_input(value[0], options)]
+    if is_record or is_session(fields) or _gives_input(fields, options):
+        found = streamed and [*streamed, *(key for key in fields if gives_input([key], options))]
+    else:
+        found = streamed + holders or list(lists)
+    if len(found) > 1:
         raise KVFillError(
-            f"{where}: the prompts could be in {' or '.join(map(repr, lists[:5]))}; "
+            f"{where}: the prompts could be in {' or '.join(map(repr, found[:5]))}; "
             "save one of them by itself"
         )
-    if not lists:
-        yield where, fields
+    if not found:
+        yield place, fields
     elif not streamed:
-        for number, record in enumerate(fields[lists[0]], 1):
-            yield f"{where}, item {number}", record
+        for number, record in enumerate(fields[found[0]], 1):
+            yield f"{place}, item {number}", record
 
 
-def _holds_records(value: object, options: PromptOptions) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and (
-        any(is_prompt_field(key, options) for key in first) or _has_usage(first, options)
-    )
-
-
-def _has_usage(record: dict[str, Any], options: PromptOptions) -> bool:
-    """As a response has, beside its list of choices."""
-    nests = [value for key, value in record.items() if field_name(key) in NESTS]
-    return any(
-        isinstance(nest, dict) and any(is_prompt_field(key, options) for key in nest)
-        for nest in nests
-    )
+def _gives_input(value: object, options: PromptOptions) -> bool:
+    return isinstance(value, dict) and gives_input(fields_of([value]), options)

@@ -10,18 +10,25 @@ from functools import cached_property
 from pathlib import Path
 
 from kvfill.errors import KVFillError
-from kvfill.text import as_text, checked_for_nul, not_text
+from kvfill.text import as_text, not_text
 
-MAX_BYTES = 1 << 30
+MAX_BYTES = 64 << 30
+MAX_ROWS = 100_000_000
 MAX_RECORD_CHARS = 32 << 20
-HEAD_CHARS = 1 << 18
+BLOCK_CHARS = 1 << 18
 GZIP_MAGIC = b"\x1f\x8b"
 
 
 def too_large(path: Path) -> KVFillError:
     return KVFillError(
-        f"{path} is too large: the limit is {MAX_BYTES >> 20} MiB, after decompression; "
+        f"{path} is too large: the limit is {MAX_BYTES >> 30} GiB, after decompression; "
         "--count reads only its start"
+    )
+
+
+def too_many_rows(path: Path, limit: int = MAX_ROWS) -> KVFillError:
+    return KVFillError(
+        f"{path} holds too many rows: the limit is {limit:,}; --count reads only its start"
     )
 
 
@@ -30,7 +37,7 @@ def too_long(where: str) -> KVFillError:
 
 
 @dataclass
-class Budget:
+class ByteBudget:
     """The bytes that may still be read, over all the files of one input."""
 
     path: Path
@@ -42,29 +49,16 @@ class Budget:
             raise too_large(self.path)
 
 
-class _CountedBytes(io.BufferedIOBase):
-    def __init__(self, file: io.BufferedReader | gzip.GzipFile, budget: Budget) -> None:
-        self._file, self._budget = file, budget
-        self.newlines = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def read1(self, size: int = -1, /) -> bytes:
-        data = self._file.read1(size)
-        self._budget.spend(len(data))
-        self.newlines += data.count(b"\n")
-        return data
-
-
 class Source:
     """Its start can be looked at before it is read, though a pipe cannot be rewound."""
 
-    def __init__(self, path: Path, file: io.BufferedReader | gzip.GzipFile, budget: Budget) -> None:
+    def __init__(
+        self, path: Path, file: io.BufferedReader | gzip.GzipFile, budget: ByteBudget
+    ) -> None:
         self.path, self.file, self.budget = path, file, budget
+        self.is_packed = isinstance(file, gzip.GzipFile)
         self.first_bytes = file.peek(8)[:8]
-        self.bytes = _CountedBytes(file, budget)
-        self._text = as_text(self.bytes, self.first_bytes)
+        self._text = as_text(file, self.first_bytes)
 
     @property
     def suffix(self) -> str:
@@ -72,38 +66,44 @@ class Source:
 
     @cached_property
     def head(self) -> str:
-        return checked_for_nul(self._text.read(HEAD_CHARS), self.path)
+        return self._next_block()
 
-    def chunks(self) -> Iterator[str]:
+    def blocks(self) -> Iterator[str]:
+        """Each ends with a line, unless that line is longer than a block."""
         yield self.head
-        while chunk := self._text.read(HEAD_CHARS):
-            yield checked_for_nul(chunk, self.path)
+        yield from iter(self._next_block, "")
 
-    def lines(self) -> Iterator[str]:
-        """Not by `splitlines`, which also splits at characters that a JSON string may hold."""
-        *whole, line = self.head.split("\n")
-        yield from (f"{each}\n" for each in whole)
-        number = len(whole)
-        while line := line + self._text.readline(MAX_RECORD_CHARS + 1):
-            number += 1
-            if len(line) > MAX_RECORD_CHARS:
-                raise too_long(f"{self.path}, line {number}")
-            yield checked_for_nul(line, self.path)
-            line = ""
+    def whole_lines(self) -> Iterator[str]:
+        """Blocks that always end with a line."""
+        pieces: list[str] = []
+        for block in self.blocks():
+            pieces.append(block)
+            if len(pieces) * 2 * BLOCK_CHARS > MAX_RECORD_CHARS + 2 * BLOCK_CHARS:
+                raise too_long(f"a line of {self.path}")
+            if block.endswith("\n"):
+                yield "".join(pieces)
+                pieces = []
+        if any(pieces):
+            yield "".join(pieces) + "\n"
+
+    def _next_block(self) -> str:
+        block = self._text.read(BLOCK_CHARS) + self._text.readline(BLOCK_CHARS)
+        self.budget.spend(len(block))
+        # Files that were joined keep their BOMs.
+        return block.removeprefix("\ufeff").replace("\n\ufeff", "\n")
 
 
 @contextmanager
-def open_source(path: Path, budget: Budget) -> Iterator[Source]:
+def open_source(path: Path, budget: ByteBudget) -> Iterator[Source]:
     try:
         with ExitStack() as stack:
             file: io.BufferedReader | gzip.GzipFile = stack.enter_context(path.open("rb"))
             if file.peek(2).startswith(GZIP_MAGIC):
                 file = stack.enter_context(gzip.GzipFile(fileobj=file))
-            source = Source(path, file, budget)
-            yield source
+            yield Source(path, file, budget)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise KVFillError(f"{path} is a damaged gzip file: {error}") from None
     except OSError as error:
         raise KVFillError(f"cannot read {path}: {error.strerror or error}") from None
     except UnicodeDecodeError as error:
-        raise not_text(path, error, source.bytes.newlines) from None
+        raise not_text(path, error) from None

@@ -1,137 +1,208 @@
-"""Reads a trace's arrival times, and knows their unit only where the file shows it."""
+"""Finds the field that holds a log's times, and their unit. It asks where the file does not show."""
 
-import re
-from collections.abc import Collection
 from contextlib import suppress
-from datetime import UTC, datetime
-from typing import NamedTuple
+from dataclasses import dataclass
+from datetime import UTC, tzinfo
+from pathlib import Path
+
+import numpy as np
 
 from kvfill.errors import KVFillError
-from kvfill.measure.inputs.fields import UNIT_ENDING, last_part
+from kvfill.measure.inputs import dates, fields
+from kvfill.measure.inputs.columns import NO_NUMBER, Columns
+from kvfill.measure.inputs.dates import PER_SECOND
+from kvfill.measure.inputs.fields import matching, unit_in
+from kvfill.measure.inputs.rows import Bools
+from kvfill.measure.inputs.shapes import Shape
+from kvfill.measure.inputs.trace_table import Floats
 from kvfill.measure.prompt_options import PromptOptions
 
-
-class Unit(NamedTuple):
-    seconds: float
-    words: str
-
-
-UNITS = {
-    "s": Unit(1.0, "in seconds"),
-    "ms": Unit(1e-3, "in milliseconds"),
-    "us": Unit(1e-6, "in microseconds"),
-    "ns": Unit(1e-9, "in nanoseconds"),
-}
-DATES = Unit(1.0, "as dates")
-# The seconds from 1970 to 2015 and to 2050. No number lies between them in two units.
-UNIX_TIMES = (1.42e9, 2.52e9)
-# A time's field, a field that shows which tool wrote it, and that tool's unit.
-KNOWN_UNITS = (
-    ("timestamp", "parent_chat_id", "s", "Bailian"),
-    ("timestamp", "request_tokens", "s", "BurstGPT"),
-    ("arrived_at", "num_prefill_tokens", "s", "Vidur"),
-    ("t", "in", "s", "kv-cache-tester"),
-    ("start_times", "input_lens", "s", "vLLM"),
-    ("timestamp", "hash_ids", "ms", "Mooncake"),
-    ("timestamp", "input_length", "ms", "Mooncake"),
-    ("timestamp", "text_input", "ms", "aiperf"),
-)
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-# Before exactly three digits, a comma could also mark thousands.
-DECIMAL_COMMA = re.compile(r"-?\d+,(\d{1,2}|\d{4,})|0,\d+")
+UNIT_WORDS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+GIVE_UNIT = "give --time-unit s, ms, us or ns"
+# From 2015 to 2050. No number lies between them in two units.
+UNIX_SECONDS, SPREADSHEET_DAYS = (1.42e9, 2.52e9), (42_000, 55_000)
+MOST = 0.9
+# A unit that nobody gave is doubted if it makes so many requests come at over so many a second.
+MANY_REQUESTS, ABSURD_RATE = 10, 100
+# A latency's unit is the one that gives a token so many seconds. No two units can.
+TOKEN_SECONDS = (0.002, 2.0)
+# A request may last so many seconds, and so many more for each token.
+SLOW_START, SLOW_TOKEN = 10.0, 0.25
 
 
-class Clock:
-    """Only some commands use times, so a fault in them is kept until one asks."""
+class TimeFault(KVFillError):
+    """Only some commands use times, so it stops only those."""
 
-    def __init__(self, options: PromptOptions) -> None:
-        self._options = options
-        self.field: str | None = None
-        self.unit: Unit | None = None
-        self.fault: str | None = None
-        self._kind: str | None = None
-        self._needs_whole_numbers = False
 
-    def read(
-        self, value: object, name: str, where: str, others: Collection[str], is_row: bool
-    ) -> float | None:
-        """In `unit`. `others` are the record's fields, and `is_row` says that it is a table's."""
-        number, kind = _parsed(value)
-        if number is None or name != (self.field or name) or kind != (self._kind or kind):
-            self.field = self.field or name
-            shown = f"{name} is {str(value)[:40]!r}"
-            if number is None:
-                self._fail(f"{where}: {shown}; write a number, or a date as 2024-05-31 18:15:46.6")
-            else:
-                self._fail(
-                    f"{where}: {shown}, but the times before it are {self._kind} in "
-                    f"`{self.field}`; write them all alike"
-                )
-            return None
-        if self._kind is None:
-            self.field, self._kind = name, kind
-            self.unit = self._unit_of(number, name, others, is_row) if kind == "numbers" else DATES
-        if self._needs_whole_numbers and number % 1:
-            self.unit = None
-        return number
+@dataclass
+class LogTimes:
+    key: str
+    seconds: Floats  # on the log's own clock; NaN in a row that has none
+    words: str  # how they were read
+    is_dated: bool = False  # Then they count from 1970.
+    zone: tzinfo | None = None
 
-    def delay_in_seconds(self, value: object, name: str, where: str) -> float:
-        """aiperf's `delay` is in milliseconds."""
-        number, kind = _parsed(value)
-        if number is None or kind != "numbers" or number < 0:
-            self._fail(f"{where}: {name} is {str(value)[:40]!r}; write a number of 0 or more")
-            return 0.0
-        return number * UNITS[_unit_in_name(name) or self._options.time_unit or "ms"].seconds
 
-    @property
-    def question(self) -> str | None:
-        """What keeps the times from being used, if anything does."""
-        if self.fault or self.unit or not self.field:
-            return self.fault
-        return f"the unit of `{self.field}` is not known: give --time-unit s, ms, us or ns"
+def decimal_in(text: str) -> float:
+    number = dates.time_in(text)
+    return number if isinstance(number, float) else NO_NUMBER
 
-    def _fail(self, fault: str) -> None:
+
+class TimeReader:
+    def __init__(
+        self, columns: Columns, shape: Shape, kept: Bools, outputs: Floats, options: PromptOptions
+    ) -> None:
+        self._columns, self._shape, self._kept = columns, shape, kept
+        self._outputs, self._options = outputs, options
+        self.key: str | None = None  # also where its times cannot be used
+
+    def read(self, path: Path) -> LogTimes | None:
+        columns = self._columns
         if self._options.time_field:
-            raise KVFillError(fault)
-        self.fault = self.fault or fault
-
-    def _unit_of(
-        self, first: float, name: str, others: Collection[str], is_row: bool
-    ) -> Unit | None:
-        if given := self._options.time_unit or _unit_in_name(name):
-            return UNITS[given]
-        for unit in UNITS.values():
-            if UNIX_TIMES[0] < first * unit.seconds < UNIX_TIMES[1]:
-                return unit._replace(words=f"{unit.words} since 1970")
-        for field, beside, short, tool in KNOWN_UNITS:
-            if last_part(name) == field and beside in others:
-                # People give Mooncake's names to their own logs, which are often in seconds.
-                # Its own files are JSON, with whole numbers.
-                self._needs_whole_numbers = short == "ms"
-                if is_row and short == "ms":
-                    return None
-                return UNITS[short]._replace(words=f"{UNITS[short].words}, as {tool} writes it")
+            self.key = columns.named(self._options.time_field, path)
+            return self._times(self.key)
+        keys = columns.find(self._shape.time, fields.TIMES)
+        keys = [key for key in keys if (columns.has(key) & self._kept).any()]
+        for key in keys:
+            self.key = key
+            if not self._could_be_a_duration(key):
+                return self._times(key)
+        if self.key:
+            raise TimeFault(
+                f"`{columns.names[self.key]}` could be how long each request took. Name the field "
+                "that says when it arrived with --time-field"
+            )
         return None
 
+    def is_end(self, key: str) -> bool:
+        return bool(matching([key], fields.ENDS, anywhere=True))
 
-def _unit_in_name(name: str) -> str | None:
-    ending = UNIT_ENDING.search(name)
-    return ending.lastgroup if ending else None
+    def latencies(self, times: LogTimes) -> tuple[Floats, str] | None:
+        """In seconds, and their field, where the log has them beside a start or an end."""
+        columns = self._columns
+        if not matching([times.key], f"{fields.STARTS} {fields.ENDS}", anywhere=True):
+            return None
+        for key in columns.find(fields.LATENCIES, fields.TIMES_OR_DURATIONS):
+            numbers = columns.numbers(key, decimal_in)
+            has = self._kept & (numbers >= 0)
+            unit = has.any() and (
+                unit_in(columns.names[key]) or self._unit_of_latency(numbers, has)
+            )
+            if unit and not _unix_scales(numbers[has]).all():
+                return np.where(has, numbers / PER_SECOND[unit], np.nan), columns.names[key]
+        for key in () if self.is_end(times.key) else columns.find(fields.ENDS):
+            with suppress(TimeFault):
+                return self._times(key).seconds - times.seconds, columns.names[key]
+        return None
+
+    def _unit_of_latency(self, numbers: Floats, has: Bools) -> str | None:
+        has = has & (self._outputs > 0)
+        pace = numbers[has].sum() / max(1, self._outputs[has].sum())
+        low, high = TOKEN_SECONDS
+        return next((unit for unit, each in PER_SECOND.items() if low < pace / each < high), None)
+
+    def _could_be_a_duration(self, key: str) -> bool:
+        """A clock gives dates, or starts at 0, or runs for longer than any one request does."""
+        if not matching([key], fields.TIMES_OR_DURATIONS):
+            return False
+        numbers = self._columns.numbers(key, decimal_in)[self._kept]
+        numbers = numbers[np.isfinite(numbers)]
+        if not len(numbers) or _unix_scales(numbers).any():
+            return False
+        unit = self._options.time_unit or unit_in(self._columns.names[key])
+        has_rival = len(self._columns.find(fields.TIMES)) > 1
+        longest = SLOW_START + SLOW_TOKEN * np.fmax.reduce(self._outputs[self._kept], initial=0)
+        is_short = numbers.min() > 0 and numbers.max() / PER_SECOND[unit or "ms"] < longest
+        return bool(has_rival or is_short)
+
+    def _times(self, key: str) -> LogTimes:
+        numbers, kind, zone = self._parsed(key)
+        if kind != dates.NUMBER:
+            return LogTimes(key, numbers, "as dates", True, zone)
+        name, known = self._columns.names[key], numbers[~np.isnan(numbers)]
+        given = self._options.time_unit or unit_in(name)
+        scales = _unix_scales(known)
+        if np.count_nonzero(scales) > MOST * np.count_nonzero(known):
+            units = [unit for unit, each in PER_SECOND.items() if (scales == each).any()]
+            if given in (None, *units):
+                # Each goes by its own size, as writers differ. One that is no date becomes a stray.
+                numbers[~np.isnan(numbers)] = np.where(scales, known / scales.clip(1), 0)
+                words = f"in {' and '.join(UNIT_WORDS[unit] for unit in units)} since 1970"
+                return LogTimes(key, numbers, words, True, UTC)
+            if known.max() / PER_SECOND[given] > UNIX_SECONDS[1] or _is_absurd(known, given):
+                raise TimeFault(
+                    f"`{name}` makes no sense in {UNIT_WORDS[given]}, and holds dates in "
+                    f"{UNIT_WORDS[units[0]]} since 1970: give --time-unit {units[0]}"
+                )
+        unit = given or self._unit_of_shape(name, known)
+        tool = "" if given else f", as {self._shape.name} writes it"
+        return LogTimes(key, numbers / PER_SECOND[unit], f"in {UNIT_WORDS[unit]}{tool}")
+
+    def _unit_of_shape(self, name: str, known: Floats) -> str:
+        shape, is_whole = self._shape, not (known % 1).any()
+        if not is_whole and SPREADSHEET_DAYS[0] < known.min() <= known.max() < SPREADSHEET_DAYS[1]:
+            raise TimeFault(
+                f"`{name}` looks like a spreadsheet's count of days: save it as dates, such as "
+                "2024-05-31 18:15:46.6. Only if it is no such count, give --time-unit"
+            )
+        # People give these names to their own logs, and vLLM's `timed_trace` has them in seconds.
+        is_borrowed = shape.unit == "ms" and not shape.input
+        if not shape.unit or (is_borrowed and (self._columns.are_cells or not is_whole)):
+            raise TimeFault(f"the unit of `{name}` is not known: {GIVE_UNIT}")
+        if is_borrowed and _is_absurd(known, shape.unit):
+            rate = (len(known) - 1) / np.ptp(known)
+            raise TimeFault(
+                f"the unit of `{name}` is not known: in {shape.name}'s milliseconds, "
+                f"{1000 * rate:,.0f} requests would come each second, and in seconds {rate:.3g}; "
+                "give --time-unit s or ms"
+            )
+        return shape.unit
+
+    def _parsed(self, key: str) -> tuple[Floats, int, tzinfo | None]:
+        """01/02/2024 is read in the order in which every date of the log makes sense."""
+        numbers, kinds, zone = self._cells(key, day_first=True)
+        if self._columns.has_text(key):
+            others, other_kinds, _ = self._cells(key, day_first=False)
+            differs = np.abs(numbers - others) > 0
+            if (kinds == dates.UNREADABLE).any():
+                numbers, kinds = others, other_kinds
+            elif differs.any() and not (other_kinds == dates.UNREADABLE).any():
+                raise TimeFault(
+                    f"{self._columns.shown(key, int(differs.argmax()))}, where the day or the "
+                    "month could be first; write dates as 2024-05-31 18:15:46.6"
+                )
+        if (kinds == dates.UNREADABLE).any():
+            shown = self._columns.shown(key, int((kinds == dates.UNREADABLE).argmax()))
+            raise TimeFault(f"{shown}; write a number, or a date as 2024-05-31 18:15:46.6")
+        # Programs write 0, or the first day of their calendar, for a date that they lack.
+        is_set = np.where(kinds == dates.NUMBER, numbers != 0, numbers > 0)
+        kind = int(kinds[is_set.argmax()]) if is_set.any() else dates.NUMBER
+        unlike = is_set & (kinds != kind)
+        if unlike.any():
+            raise TimeFault(
+                f"{self._columns.shown(key, int(unlike.argmax()))}, but the times before it are "
+                f"{dates.KIND_WORDS[kind]}; write them all alike"
+            )
+        return numbers, kind, zone if kind == dates.ZONED_DATE else None
+
+    def _cells(self, key: str, day_first: bool) -> tuple[Floats, Floats, tzinfo | None]:
+        numbers, zone = np.full(self._columns.size, np.nan), None
+        kinds = np.zeros_like(numbers, np.int8)
+        for rows, chunk in self._columns.chunks(key):
+            numbers[rows], kinds[rows], its_zone = dates.times_in(chunk, day_first)
+            zone = zone or its_zone
+        numbers[~self._kept], kinds[~self._kept] = np.nan, dates.EMPTY
+        return numbers, kinds, zone
 
 
-def _parsed(value: object) -> tuple[float | None, str]:
-    """A finite number, and what kind of time it came from."""
-    if isinstance(value, str):
-        value = value.strip()
-        if DECIMAL_COMMA.fullmatch(value) or NUMBER.fullmatch(value):
-            value = float(value.replace(",", "."))
-        else:
-            with suppress(ValueError):
-                value = datetime.fromisoformat(value.removesuffix(" UTC").replace("/", "-"))
-    if isinstance(value, datetime):
-        if value.tzinfo:
-            return value.timestamp(), "dates with a time zone"
-        return value.replace(tzinfo=UTC).timestamp(), "dates with no time zone"
-    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e30:
-        return float(value), "numbers"
-    return None, "numbers"
+def _unix_scales(numbers: Floats) -> Floats:
+    """For each, how many of it make a second if it is a Unix time, or else 0."""
+    scales = np.zeros(len(numbers))
+    for each in PER_SECOND.values():
+        scales[(numbers > UNIX_SECONDS[0] * each) & (numbers < UNIX_SECONDS[1] * each)] = each
+    return scales
+
+
+def _is_absurd(numbers: Floats, unit: str) -> bool:
+    seconds = np.ptp(numbers) / PER_SECOND[unit]
+    return bool(len(numbers) >= MANY_REQUESTS and 0 < seconds * ABSURD_RATE < len(numbers) - 1)

@@ -1,169 +1,172 @@
-"""From a data set or a trace to the mix that a server running it would hold."""
+"""The one way from a file to a trace: its rows, their columns, and the table of requests."""
 
 import itertools
 import random
+import zlib
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvfill.errors import KVFillError
-from kvfill.measure.fills.caveats import FillKind
+from kvfill.measure.config import SizeConfig
+from kvfill.measure.inputs import arrivals, fields
+from kvfill.measure.inputs.columns import IS_CHAT, TEXT_BLOCKS, TEXT_LENGTH, Columns
+from kvfill.measure.inputs.contents import Prompt
+from kvfill.measure.inputs.fields import matching
 from kvfill.measure.inputs.files import PromptFile
-from kvfill.measure.inputs.lengths import MEAN_TOLERANCE, Mix, RealPrompts, Traffic, decode_steps
-from kvfill.measure.inputs.records import Entry
+from kvfill.measure.inputs.mapping import MappedFile, mapped
+from kvfill.measure.inputs.nested import Placed
+from kvfill.measure.inputs.rows import Rows
 from kvfill.measure.inputs.sharing import sharing_of
-from kvfill.measure.inputs.trace_table import UNKNOWN, Trace, decoding_requests, read_trace
-from kvfill.measure.progress import OnProgress, Progress
-from kvfill.text import counted
+from kvfill.measure.inputs.source import MAX_ROWS, too_many_rows
+from kvfill.measure.inputs.trace_table import UNKNOWN, Trace, decoding_requests
+from kvfill.measure.inputs.turns import TEXT_BLOCK_TOKENS
 
 # Of a data set, only this many are kept and tokenized. A trace is used whole.
 SAMPLE_SIZE = 2048
-LEAST_SHARED = 0.01
 SHARING_REQUESTS, SHARING_IDS = 50_000, 2_000_000
-Tokenizer: TypeAlias = Callable[[Sequence[Entry]], Iterable[list[int]]]
+Tokenizer: TypeAlias = Callable[[Sequence[Prompt]], Iterable[list[int]]]
+Say: TypeAlias = Callable[[str], object]
 
 
-class Description(NamedTuple):
-    prompts: int
-    mean_input_tokens: float | None = None  # of a request's whole context, cached parts included
-    mean_output_tokens: float | None = None
-    requests_per_s: float | None = None
+def read_trace(
+    file: PromptFile,
+    say: Say,
+    tokenize: Tokenizer | None = None,
+    sample: list[Sequence[int]] | None = None,
+) -> MappedFile:
+    """Text has a length of 0 without `tokenize`.
 
-
-@dataclass(frozen=True)
-class Requests:
-    name: str
-    prompt_lens: NDArray[np.int64]
-    output_lens: NDArray[np.int64] | None
-    prompts: Sequence[Sequence[int]] | None
-    shared: float = 0.0  # the share of the prompts' tokens that repeat an earlier one's start
-
-    def mix(self, longest: int, kv_is_real: bool, stitches: bool) -> Mix:
-        """`longest` is the longest context that can be measured."""
-        fits = self.prompt_lens <= longest
-        if not fits.any():
-            raise KVFillError(
-                f"every prompt of {self.name} is longer than {longest} tokens, the most that "
-                "--max-model-len leaves room for"
-            )
-        steps = np.ones_like(self.prompt_lens) if self.output_lens is None else self.output_lens
-        contexts = decode_steps(self.prompt_lens[fits], steps[fits], longest)
-        caveats = []
-        if self.shared >= LEAST_SHARED:
-            caveats.append(FillKind.SHARING_LEFT_OUT(file=self.name, share=self.shared))
-        if lost := 1 - contexts.weights.sum() / steps.sum():
-            count = np.count_nonzero(self.prompt_lens + steps - 1 > longest)
-            requests = counted(int(count), "request")
-            caveats.append(
-                FillKind.TRAFFIC_LEFT_OUT(
-                    share=lost, file=self.name, requests=requests, longest=longest
-                )
-            )
-        # A real prompt cannot be made to have grown, which is worth it only for its own KV.
-        if not self.prompts or stitches or (self.output_lens is not None and not kv_is_real):
-            return Traffic(self.name, contexts, caveats)
-        mean = np.average(self.prompt_lens[fits], weights=steps[fits])
-        if contexts.mean > mean * (1 + MEAN_TOLERANCE):
-            caveats.append(
-                FillKind.PROMPTS_NOT_GROWN(file=self.name, sent=mean, grown=contexts.mean)
-            )
-        prompts = list(itertools.compress(self.prompts, fits))
-        return RealPrompts(self.name, prompts, steps[fits].tolist(), caveats)
-
-
-def read_requests(
-    file: PromptFile, count: int | None, tokenize: Tokenizer, on_progress: OnProgress
-) -> Requests:
-    """Of the first `count`, or of all."""
-
-    def say(message: str) -> None:
-        on_progress(Progress(message))
-
-    entries = itertools.islice(file.entries, count)
-    prompts: list[Sequence[int]] | None = None
+    With `sample`, text is sampled whatever its times and sessions, and its tokens are kept there.
+    """
+    total = None
     if file.is_trace:
-        trace = read_trace(file, entries, say)
-        say(file.summary(len(trace)))
+        found = _mapped_counts(file)
     else:
-        sample, total = sample_of(entries)
-        say(file.summary(total))
-        if total > len(sample):
-            say(f"A random sample of {len(sample)} stands for them.")
-        if any(entry.is_addition for entry in sample):
-            say("Each turn of a session counts by itself here. `kvfill size` adds them up.")
-        prompts = [array("i", tokens) for tokens in tokenize(sample)]
-        lengths = [
-            Entry(entry.where, prompt_len=len(prompt), output_len=entry.output_len)
-            for entry, prompt in zip(sample, prompts, strict=True)
-        ]
-        trace = read_trace(file, lengths, say)
-    if file.clock.field:
-        say("A steady batch has no arrival times. `kvfill size` replays them, with their bursts.")
-    decodes = decoding_requests(trace, say)
-    return Requests(
-        name=trace.name,
-        prompt_lens=trace.requests["prompt_len"][decodes],
-        output_lens=trace.requests["output_len"][decodes] if trace.has_outputs else None,
-        prompts=prompts and list(itertools.compress(prompts, decodes)),
-        shared=_shared_share(trace),
-    )
+        batches = _first(file.text_rows(), file.count)
+        ahead = list(itertools.islice(batches, 1))
+        if not ahead:
+            raise KVFillError(f"no prompt of {file.path} is between --since and --until")
+        batches = itertools.chain(ahead, batches)
+        if tokenize and (sample is not None or not _has_times_or_sessions(ahead[0], file)):
+            drawn, total = _sample_of(batches)
+            batches = iter([drawn])
+        columns = Columns(file.options)
+        for rows in batches:
+            columns.add(_with_lengths(rows, file, tokenize, sample))
+        # The period was chosen before any text was tokenized.
+        options = file.options.model_copy(update={"since": None, "until": None})
+        found = mapped(columns, options, file.path, file.text_field, None, sample is None)
+    if found.refusal:
+        raise found.refusal
+    found.left_out.extend(file.left_out)
+    say(file.summary(total or len(found.trace), found.fields_used))
+    if found.left_out.counts:
+        say(f"Left out {found.left_out.in_words(file.path)}.")
+    if total and total > len(found.trace):
+        say(f"A random sample of {len(found.trace)} stands for them.")
+    for notice in found.notices:
+        say(notice)
+    return found
 
 
-def describe_file(file: PromptFile) -> tuple[Description, list[str]]:
-    """What can be known of it without a tokenizer, as figures and as sentences."""
-    if file.is_corpus:
-        count = file.count()
-        return Description(count), [file.summary(count)]
-    has_text = False
-
-    def with_lengths(entry: Entry) -> Entry:
-        nonlocal has_text
-        if entry.prompt_len is None:
-            has_text, entry.prompt_len = True, 0
-        return entry
-
-    lines: list[str] = []
-    trace = read_trace(file, map(with_lengths, file.entries), lines.append)
-    outputs = trace.requests["output_len"][trace.requests["output_len"] != UNKNOWN]
-    found = Description(
-        prompts=len(trace),
-        mean_input_tokens=None if has_text else float(trace.requests["prompt_len"].mean()),
-        mean_output_tokens=float(outputs.mean()) if len(outputs) else None,
-        requests_per_s=trace.requests_per_s(),
-    )
-    means = zip(found[1:3], ("input", "output"), strict=True)
-    if known := [f"{mean:,.0f} tokens of {what}" for mean, what in means if mean is not None]:
-        lines.append(f"A request has a mean of {' and '.join(known)}.")
-    if found.requests_per_s:
-        waits = not np.isnan(trace.requests["delay"]).all()
-        unless = ", if turns take no time to decode" if waits else ""
-        lines.append(f"They arrive at a mean of {found.requests_per_s:.3g} a second{unless}.")
-    elif trace.time_fault and not file.clock.question:
-        lines.append(f"The times cannot be used: {trace.time_fault}.")
-    return found, [file.summary(len(trace)), *lines]
+def read_requests_of(
+    file: PromptFile, config: SizeConfig, tokenize: Tokenizer | None, say: Say
+) -> Trace:
+    """With all that sizing needs, or an error that says what is missing. Text needs `tokenize`."""
+    trace = read_trace(file, say, tokenize).trace
+    if trace.time_fault:
+        raise KVFillError(f"the times of {trace.name} cannot be used: {trace.time_fault}")
+    if not (trace.has_times or config.rate):
+        raise KVFillError(
+            f"{trace.name} has no arrival times: name their field with --time-field, or give the "
+            "requests a second with --rate"
+        )
+    outputs = trace.requests["output_len"]
+    if config.output_len:
+        outputs[outputs == UNKNOWN] = config.output_len
+    elif not trace.has_outputs:
+        raise KVFillError(
+            f"{trace.name} has no output lengths: name their field with --output-field, or give "
+            "one for all with --output-len"
+        )
+    if not (outputs[decoding_requests(trace, say)] > 1).any():
+        raise KVFillError(f"no request of {trace.name} has a second output token to time")
+    if arrivals.sessions_begin_together(trace) and len(trace) > 1 and not config.rate:
+        say("All of its sessions begin at the same moment. --rate would spread them out.")
+    return trace
 
 
-def _shared_share(trace: Trace) -> float:
-    """The start of a long trace stands for all of it."""
+def shared_share(trace: Trace) -> float:
+    """Of the prompts' tokens, those that repeat an earlier one's start, at the trace's start."""
     work = np.cumsum(trace.requests["num_ids"][:SHARING_REQUESTS])
     start = trace.take(slice(int(np.searchsorted(work, SHARING_IDS)) + 1))
+    if start.has_times:
+        start = arrivals.in_order(start, 0)
     return float(sharing_of(start).tokens.sum() / max(1, start.requests["prompt_len"].sum()))
 
 
-def sample_of(entries: Iterable[Entry]) -> tuple[list[Entry], int]:
-    """In one pass, each entry as likely as any other. Also returns how many there were."""
-    draw = random.Random(0)
-    sample: list[Entry] = []
-    total = 0
-    for total, entry in enumerate(entries, 1):
-        if entry.is_length_only:
-            raise KVFillError(f"{entry.where}: it holds only a length, and the first a prompt")
-        if total <= SAMPLE_SIZE:
-            sample.append(entry)
-        elif (place := draw.randrange(total)) < SAMPLE_SIZE:
-            sample[place] = entry
-    return sample, total
+def _mapped_counts(file: PromptFile) -> MappedFile:
+    """Some rows may be no requests, so twice as many are read until there are enough."""
+    columns, wanted = Columns(file.options), file.count
+    for rows in file.rows():
+        while wanted and columns.size + len(rows) >= wanted:
+            is_wanted = np.arange(len(rows)) < wanted - columns.size
+            columns.add(rows.take(is_wanted))
+            rows, wanted = rows.take(~is_wanted), 2 * wanted
+            found = mapped(columns, file.options, file.path, None, file.count)
+            if len(found.trace) == file.count and not found.refusal:
+                return found
+        columns.add(rows)
+        if columns.size > MAX_ROWS:
+            raise too_many_rows(file.path)
+    return mapped(columns, file.options, file.path, None, file.count)
+
+
+def _first(batches: Iterable[Rows], count: int | None) -> Iterator[Rows]:
+    for rows in filter(len, batches):
+        if count is not None and count <= len(rows):
+            yield rows.take(np.arange(len(rows)) < count)
+            return
+        count = count and count - len(rows)
+        yield rows
+
+
+def _has_times_or_sessions(rows: Rows, file: PromptFile) -> bool:
+    is_named = file.options.time_field or file.options.session_field
+    return bool(is_named or matching(rows.names, f"{fields.TIMES} {fields.SESSIONS}"))
+
+
+def _sample_of(batches: Iterable[Rows]) -> tuple[Rows, int]:
+    """In one pass, each row as likely as any other. Also returns how many there were."""
+    draw, total = random.Random(0), 0
+    sample: list[Placed] = []
+    for rows in batches:
+        for record in rows.records():
+            total += 1
+            place = total - 1 if total <= SAMPLE_SIZE else draw.randrange(total)
+            if place < SAMPLE_SIZE:
+                sample[place : place + 1] = [record]
+    return Rows.of("", sample, rows.are_cells), total
+
+
+def _with_lengths(
+    rows: Rows, file: PromptFile, tokenize: Tokenizer | None, kept: list[Sequence[int]] | None
+) -> Rows:
+    """Of a text, the table keeps its length, and what it shares with the start of another."""
+    prompts = list(file.prompts_in(rows))
+    lengths, blocks = [], []
+    for tokens in tokenize(prompts) if tokenize else (each.token_ids or [] for each in prompts):
+        lengths.append(len(tokens))
+        if tokenize:
+            packed = array("i", tokens)
+            starts = range(0, len(tokens) - TEXT_BLOCK_TOKENS + 1, TEXT_BLOCK_TOKENS)
+            blocks.append([zlib.crc32(packed[at : at + TEXT_BLOCK_TOKENS]) for at in starts])
+        if tokenize and kept is not None:
+            kept.append(packed)
+    more: dict[str, list[Any]] = {IS_CHAT: [each.chat is not None for each in prompts]}
+    return rows.with_fields(
+        more | {TEXT_LENGTH: lengths} | ({TEXT_BLOCKS: blocks} if blocks else {})
+    )

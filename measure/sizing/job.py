@@ -10,12 +10,13 @@ from kvfill.measure.backend import TrafficBackend
 from kvfill.measure.config import SEARCHED_BATCH, SizeConfig
 from kvfill.measure.deployments.opened import Deployment
 from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.inputs.trace import read_requests_of
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.sizing.calibration import OUTPUT_LEN
 from kvfill.measure.sizing.report import window_in_words
 from kvfill.measure.sizing.result import SizeProvenance, SizeResult
 from kvfill.measure.sizing.sizer import Sizer
-from kvfill.measure.sizing.traffic import Traffic, read_requests_of
+from kvfill.measure.sizing.traffic import Traffic
 
 SETTINGS = {"max_tpot_ms", "percentile", "rate", "window", "price_per_gpu_hour"}
 

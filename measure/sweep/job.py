@@ -7,7 +7,7 @@ from kvfill.measure.config import SEARCHED_BATCH, BenchConfig
 from kvfill.measure.deployments.opened import Deployment
 from kvfill.measure.explain.caveats import ExplanationKind
 from kvfill.measure.inputs.files import read_prompt_file
-from kvfill.measure.inputs.trace import read_requests
+from kvfill.measure.inputs.steady_mix import read_requests
 from kvfill.measure.inputs.workload import Workload, longest_context
 from kvfill.measure.progress import OnProgress
 from kvfill.measure.results.models import BenchProvenance, BenchResult
@@ -23,7 +23,7 @@ def run_bench(config: BenchConfig, on_progress: OnProgress) -> BenchResult:
         file = read_prompt_file(Path(config.prompts), config, config.count)
     deployment = _deployment_of(config, on_progress)
     if file:
-        requests = read_requests(file, config.count, deployment.tokenize, on_progress)
+        requests = read_requests(file, deployment.tokenize, on_progress)
     largest_batch = max(*config.batches, SEARCHED_BATCH if config.max_tpot_ms else 0)
     with deployment.open(largest_batch) as (backend, fill, described):
         provenance = BenchProvenance(

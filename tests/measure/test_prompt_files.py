@@ -22,7 +22,9 @@ from kvfill.cli.main import main
 from kvfill.errors import KVFillError
 from kvfill.measure.engines.serve_flags import parse_serve_flags
 from kvfill.measure.inputs import files, json_records, source
+from kvfill.measure.inputs.description import describe_file
 from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.inputs.trace import read_trace
 from kvfill.measure.prompt_options import PromptOptions
 
 DATA = Path(__file__).parents[1] / "data/prompts"
@@ -49,7 +51,9 @@ SAMPLES = {
 
 def prompts_in(path, **options):
     file = read_prompt_file(path, PromptOptions(**options))
-    found = [(each.text, each.token_ids, each.chat, each.prompt_len) for each in file.entries]
+    if file.is_trace:
+        return file.format, read_trace(file, print).trace.requests["prompt_len"].tolist()
+    found = [(each.text, each.token_ids, each.chat) for each in file.prompts()]
     return file.format, [next(value for value in each if value is not None) for each in found]
 
 
@@ -133,7 +137,10 @@ TURNS = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
         ({"prompt": [5, 6], "output_tokens": 7}, [5, 6], 7),
         ({"prompt": "a", "output_tokens": [1], "text": "b", "input_ids": [5]}, "a", None),
         ({"prompt": chat("a")["messages"]}, chat("a"), None),
-        ({"text": "a", "body": "b", "input_length": 9, "output_length": 7}, "a", 7),
+        ({"text": "a", "body": "b", "output_length": 7}, "a", 7),
+        ({"text": "a", "input_length": 0, "status": "failed", "error": "b"}, "a", None),
+        ({"text": "a", "input_length": 9}, 9, None),
+        ({"input_tokens": [5, 6]}, [5, 6], None),
         ({"turns": ["a", "b"]}, "a", None),
         ({"turns": [{"text": "a"}, {"text": "b"}]}, "a", None),
         ({"instruction": "a", "input": "b", "output": "c"}, "a\n\nb", None),
@@ -153,7 +160,7 @@ def test_each_kind_of_record(record, prompt, output_len, write):
         write("p.json", json.dumps([record] * 2)),
     ):
         assert prompts_in(path)[1] == [prompt] * 2
-        assert next(read_prompt_file(path).entries).output_len == output_len
+        assert describe_file(read_prompt_file(path))[0].mean_output_tokens == output_len
 
 
 def test_the_options_override_what_is_found(write):
@@ -181,8 +188,7 @@ def test_tables_as_spreadsheets_save_them(name, content, write):
 
 def test_a_burstgpt_trace_and_json_in_a_cell(write):
     content = "Timestamp,Model,Request tokens,Response tokens\n5,GPT-4,472,18\n9,GPT-4,1087.0,0\n"
-    entries = read_prompt_file(write("t.csv", content)).entries
-    assert [(each.prompt_len, each.output_len) for each in entries] == [(472, 18), (1087, 0)]
+    assert prompts_in(write("t.csv", content + "9,GPT-4,55.0,3\n"))[1] == [472, 55]
     assert prompts_in(write("t.csv", 'input_ids\n"[5, 6]"\n'))[1] == [[5, 6]]
 
 
@@ -211,9 +217,8 @@ def test_prose_that_starts_like_something_else_is_kept_as_it_is(text, write):
         ("t.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: unexpected end of data"),
         ("t.csv", "prompt,Prompt\na,b\n", "the column 'prompt' is given twice"),
         ("t.csv", "id;input_length\n1;1.000\n", "no thousands separator"),
-        ("t.csv", "id,input_length\n1,5\nTotal,5\n", "line 3: a row of totals"),
         ("t.txt", "{'prompt': 'a'}\n", "not valid JSON"),
-        ("t.txt", '# note\n{"prompt": "a"}\n{"prompt": "b"}\n', "line 1: not valid JSON"),
+        ("t.txt", 'A note\n{"prompt": "a"}\n{"prompt": "b"}\n', "line 1: not valid JSON"),
         ("t.json", '[\n"a",\n"b"\n', "line 4: not valid JSON: .* the end of the file"),
         ("t.json", '{"train": ["a"], "test": ["b"]}', "could be in 'train' or 'test'"),
         ("t.json", '{\n"prompt": "a",\n"prompt": "b"}', "the key 'prompt' is given twice"),
@@ -222,7 +227,7 @@ def test_prose_that_starts_like_something_else_is_kept_as_it_is(text, write):
         ("t.xlsx", b"PK\x03\x04\x14\x00", "save the sheet as CSV"),
         ("t.gz", gzip.compress(b'"a"\n"b"\n')[:-9], "a damaged gzip file"),
         ("t.parquet", b"PAR1 and no more", "not valid Parquet"),
-        ("t.txt", b"a\n" * 200_000 + b"caf\xe9\n", "line 200001: not utf-8"),
+        ("t.txt", b"a\n" * 200_000 + b"caf\xe9\n", "is not utf-8 text"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -231,7 +236,7 @@ def test_what_is_ambiguous_or_broken_is_named(name, content, message, write):
         prompts_in(write(name, content))
 
 
-def test_parquet(tmp_path, write, monkeypatch):
+def test_parquet(tmp_path, write):
     tools = [{"type": "function", "function": {"name": "f", "description": "d"}}]
     chats = [chat("a", tools=tools), chat("b", tools=TOOLS)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), path := tmp_path / "data")
@@ -241,9 +246,6 @@ def test_parquet(tmp_path, write, monkeypatch):
         prompts_in(pipe)
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "b" * (33 << 20)]}), path)
     with pytest.raises(KVFillError, match="row 2 is too long"):
-        prompts_in(path)
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(KVFillError, match=r"kvfill\[parquet\]"):
         prompts_in(path)
 
 
@@ -267,8 +269,8 @@ def containers_of(texts):
 def test_where_a_read_stops_changes_nothing(tmp_path_factory, texts, chunk):
     folder = tmp_path_factory.mktemp("cut")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(source, "HEAD_CHARS", chunk)
-        patch.setattr(json_records, "HEAD_CHARS", chunk)
+        patch.setattr(source, "BLOCK_CHARS", chunk)
+        patch.setattr(json_records, "BLOCK_CHARS", chunk)
         for name, content in containers_of(texts).items():
             (path := folder / name).write_text(content, "utf-8", newline="")
             assert prompts_in(path, prompt_format=path.suffix[1:])[1] == texts
@@ -280,11 +282,11 @@ def test_a_file_is_read_no_further_than_is_needed(name, write):
     os.truncate(path, 2 * source.MAX_BYTES)  # The rest is NULs, which would be refused.
     tracemalloc.start()
     try:
-        assert next(read_prompt_file(path, count=1).entries).text == "word " * 200
+        assert next(read_prompt_file(path, count=1).prompts()).text == "word " * 200
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
-    with pytest.raises(KVFillError, match="the limit is 1024 MiB"):
+    with pytest.raises(KVFillError, match="the limit is 64 GiB"):
         read_prompt_file(path)
 
 
@@ -297,7 +299,7 @@ def test_a_record_has_a_limit_after_decompression(name, write):
 
 def test_size_and_count_have_limits_after_decompression(write, monkeypatch):
     monkeypatch.setattr(files, "MAX_PROMPTS", 2)
-    with pytest.raises(KVFillError, match="too many prompts"):
+    with pytest.raises(KVFillError, match="too many rows"):
         prompts_in(DATA / "shards")
     monkeypatch.setattr(files, "MAX_BYTES", 1 << 20)
     with pytest.raises(KVFillError, match="is too large"):

@@ -121,12 +121,12 @@ def test_a_bad_line_is_named_by_its_number(line, message, read):
 def test_files_that_cannot_be_used(read, tmp_path):
     with pytest.raises(KVFillError, match="holds no prompt"):
         read("\n\n")
-    with pytest.raises(KVFillError, match="line 2: not utf-8"):
+    with pytest.raises(KVFillError, match="is not utf-8 text"):
         read("w5\ncafé", "t.txt", encoding="latin-1")
     with pytest.raises(KVFillError, match=r"--count is 4, but .* gives only 3"):
         read("\n".join(LINES), count=4)
     os.truncate(tmp_path / "p.jsonl", MAX_BYTES + 1)
-    with pytest.raises(KVFillError, match="the limit is 1024 MiB"):
+    with pytest.raises(KVFillError, match="the limit is 64 GiB"):
         read(None)
 
 

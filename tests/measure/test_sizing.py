@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from kvfill.errors import KVFillError
 from kvfill.measure import SizeConfig
 from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.inputs.trace import read_requests_of
 from kvfill.measure.sizing import search, sizer
 from kvfill.measure.sizing.load import STEP_TOKENS, Load
 from kvfill.measure.sizing.pace import Replica
@@ -19,7 +20,7 @@ from kvfill.measure.sizing.plan import Forecast
 from kvfill.measure.sizing.report import answers
 from kvfill.measure.sizing.search import Setting
 from kvfill.measure.sizing.shares import deal
-from kvfill.measure.sizing.traffic import Traffic, read_requests_of
+from kvfill.measure.sizing.traffic import Traffic
 from tests.support.pools import VirtualPool, steady, write_trace
 
 DATA = Path(__file__).parents[1] / "data/prompts"

@@ -15,8 +15,8 @@ from kvfill.cli.main import main
 from kvfill.errors import KVFillError
 from kvfill.measure.inputs.files import read_prompt_file
 from kvfill.measure.inputs.sharing import SharedPrompts, sharing_of
-from kvfill.measure.inputs.trace import read_requests
-from kvfill.measure.inputs.trace_table import read_trace
+from kvfill.measure.inputs.steady_mix import read_requests
+from kvfill.measure.inputs.trace import read_trace
 from kvfill.measure.prompt_options import PromptOptions
 
 DATA = Path(__file__).parents[1] / "data/prompts"
@@ -37,19 +37,19 @@ def write(tmp_path):
 def check(capsys):
     def check(path, *flags):
         assert main(["check", "--prompts", str(path), "--json", *flags]) == 0
-        return tuple(json.loads(capsys.readouterr().out).values())[1:]
+        return tuple(json.loads(capsys.readouterr().out).values())[1:5]
 
     return check
 
 
 def trace_in(path, said=None, **options):
     file = read_prompt_file(path, PromptOptions(**options))
-    return read_trace(file, file.entries, ([] if said is None else said).append)
+    return read_trace(file, ([] if said is None else said).append).trace
 
 
 def mix_in(path, **options):
     file = read_prompt_file(path, PromptOptions(**options))
-    return read_requests(file, None, None, lambda _: None).mix(1 << 20, False, False)
+    return read_requests(file, None, lambda _: None).mix(1 << 20, False, False)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_steady_batch_says_how_much_sharing_it_leaves_out(write):
 
 def test_a_length_may_have_an_exponent_if_it_is_whole(write, check):
     assert check(write("isl,osl\n1e+05,3.740E+03\n")) == (1, 100_000, 3740, None)
-    with pytest.raises(KVFillError, match="line 2: 'osl' should be a valid integer"):
+    with pytest.raises(KVFillError, match="line 2: `osl` is '1.25e1'; write a count"):
         trace_in(write("isl,osl\n1e+05,1.25e1\n"))
 
 
@@ -92,8 +92,8 @@ def test_text_has_arrival_times_and_no_length_without_a_tokenizer(check):
 
 def test_the_line_names_each_field_and_what_it_found_none_for(write):
     def line(path):
-        file = read_prompt_file(path)
-        return file.summary(file.count())
+        trace_in(path, said := [])
+        return said[0]
 
     assert line(DATA / "simulator.csv").endswith(
         "Input is `num_prefill_tokens`; output is `num_decode_tokens`; time is `arrived_at`, "
@@ -114,7 +114,7 @@ def test_named_fields_may_be_nested_and_hold_numbers(write, check):
 
 def test_a_column_of_text_may_have_a_number_in_it(write):
     file = read_prompt_file(write("q\nWhy?\n42\n"), PromptOptions(prompt_field="q"))
-    assert [entry.text for entry in file.entries] == ["Why?", "42"]
+    assert [entry.text for entry in file.prompts()] == ["Why?", "42"]
 
 
 @pytest.mark.parametrize(
@@ -165,10 +165,10 @@ def test_parquets_own_dates(tmp_path, check):
         ("timestamp,prompt_tokens\n0,5\n20,5", "unit of `timestamp` is not known: give --time-u"),
         ("timestamp,input_length\n0,5\n20,5", "unit of `timestamp` is not known"),
         ([{"timestamp": n, "input_length": 5} for n in (0, 0.5)], "unit of `timestamp` is not"),
-        ("timestamp,isl\n01/02/2024 10:00,5", "line 2: timestamp is '01/02/2024 10:00'"),
-        ("timestamp;isl\n0;5\n1,500;5", "line 3: timestamp is '1,500'"),
+        ("timestamp,isl\n01/02/2024 10:00,5", "line 2: `timestamp` is '01/02/2024 10:00'"),
+        ("timestamp;isl\n0;5\n1,500;5", "line 3: `timestamp` is '1,500'"),
         ("timestamp,isl\n2024-01-01,5\n7,5", "line 3: .* the times before it are dates"),
-        ([{"timestamp": float("nan"), "isl": 5}], "line 1: timestamp is 'nan'"),
+        ([{"timestamp": float("inf"), "isl": 5}], "line 1: `timestamp` is 'inf'"),
     ],
 )
 def test_ambiguous_times_are_never_guessed_and_stop_only_what_needs_them(
@@ -196,7 +196,7 @@ def test_a_row_with_no_time_is_named(write):
         (
             [{"requests": [{"in": 5, "out": 1}, {"in": -5, "out": 1}]}],
             {},
-            "line 1, request 2: 'in'",
+            "line 1, request 2: `in`",
         ),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 
 from kvfill.errors import KVFillError
 from kvfill.measure.inputs.files import read_prompt_file
-from kvfill.measure.inputs.trace import read_requests
+from kvfill.measure.inputs.steady_mix import read_requests
 from kvfill.measure.prompt_options import PromptOptions
 
 
@@ -18,7 +18,6 @@ def mix_of(tmp_path):
         said = []
         requests = read_requests(
             read_prompt_file(path, PromptOptions(), count),
-            count,
             lambda entries: [entry.token_ids for entry in entries],
             lambda progress: said.append(progress.message),
         )
@@ -92,8 +91,7 @@ def test_a_large_data_set_is_sampled_from_end_to_end(mix_of):
     [
         (trace((5000, 1)), "every prompt of p.jsonl is longer than 4000"),
         (trace((10, 0)), "holds no request with a prompt of 2 tokens and an output"),
-        ([*trace((10, 1)), {"prompt": "a"}], "line 2: it holds text"),
-        ([{"input_ids": [1, 2]}, *trace((10, 1))], "line 2: it holds only a length"),
+        ([{"input_ids": [1, 2]}] * 2 + trace((10, 1)), r"2 as no count of tokens \(first line 1"),
     ],
 )
 def test_a_file_that_gives_no_mix_says_why(records, message, mix_of):
