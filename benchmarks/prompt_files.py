@@ -41,8 +41,8 @@ def take(path, count):
     """Prints the seconds of the reading alone, and the whole process's peak memory."""
     resource.setrlimit(resource.RLIMIT_AS, (CAP_BYTES, CAP_BYTES))
     started = time.perf_counter()
-    entries = read_prompt_file(Path(path), count=count).entries
-    assert sum(1 for _ in itertools.islice(entries, count)) == count
+    prompts = read_prompt_file(Path(path), count=count).prompts()
+    assert sum(1 for _ in itertools.islice(prompts, count)) == count
     print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
 
 
