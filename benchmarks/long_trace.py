@@ -34,7 +34,9 @@ def as_azure(file, count):
     file.write(b"TIMESTAMP,ContextTokens,GeneratedTokens\n")
     plain = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
     for seconds, inputs, outputs in requests(count):
-        dates = pyarrow.array(START_US + (seconds * 1e6).astype(int), pyarrow.timestamp("us", "UTC"))
+        dates = pyarrow.array(
+            START_US + (seconds * 1e6).astype(int), pyarrow.timestamp("us", "UTC")
+        )
         pyarrow.csv.write_csv(pyarrow.table([dates, inputs, outputs], names=[*"abc"]), file, plain)
 
 

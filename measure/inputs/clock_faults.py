@@ -35,10 +35,13 @@ def tick_of(times: Floats, is_dated: bool) -> float:
         on_a_step = np.abs(gaps / step - np.round(gaps / step)) < 0.01
         if step >= COARSE_SECONDS and on_a_step.mean() > 0.9:
             return step
+    if (ticks % 1).any() or not len(gaps):
+        return 0.0
     for step in CALENDAR_TICKS:
-        # Times that are all on the minute may be so by chance, unless two minutes are neighbours.
-        if not (ticks % step).any() and ((gaps == step).any() or (is_dated and step == 1)):
-            return step if len(gaps) else 0.0
+        # Two times may be an hour apart by chance. Neighbouring ticks, or many dates, are not so.
+        is_shown = (gaps == step).any() or (is_dated and step <= (60 if len(gaps) > 1 else 1))
+        if is_shown and not (gaps % step).any() and not ticks[0] % min(step, 60):
+            return step
     return 0.0
 
 
@@ -85,14 +88,14 @@ def set_back_at(times: Floats) -> int | None:
 
 
 def outside_period(times: LogTimes, seconds: Floats, options: PromptOptions) -> Bools:
-    since = _moment("--since", options.since, times) if options.since else -np.inf
-    until = _moment("--until", options.until, times) if options.until else np.inf
+    since = -np.inf if options.since is None else _moment("--since", str(options.since), times)
+    until = np.inf if options.until is None else _moment("--until", str(options.until), times)
     return (seconds < since) | (seconds >= until)
 
 
 def moment_in_words(seconds: float, times: LogTimes) -> str:
     if not times.is_dated:
-        return f"{seconds:.10g} s"
+        return f"{round(seconds, 1):.12g} s"
     return date_at(seconds, times.zone).isoformat(" ", "seconds")
 
 

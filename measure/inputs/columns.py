@@ -17,13 +17,13 @@ from kvfill.errors import KVFillError
 from kvfill.measure.inputs import fields
 from kvfill.measure.inputs.dates import as_timestamps
 from kvfill.measure.inputs.fields import PLACEHOLDERS, key_of, matching, pattern_of, terms_of
-from kvfill.measure.inputs.rows import Array, Bools, Rows, as_array, as_bools, as_words
+from kvfill.measure.inputs.rows import NESTED, Array, Bools, Rows, as_array, as_bools, as_words
 from kvfill.measure.inputs.shapes import TOOLS, declared_names
 from kvfill.measure.inputs.trace_table import Floats, Ints
 from kvfill.measure.prompt_options import PromptOptions
 
 # Fields that kvfill adds to a file's own.
-ROW_OF_TOTALS, TEXT_LENGTH, TEXT_BLOCKS, IS_CHAT = "@total", "@length", "@blocks", "@chat"
+ADDED = ROW_OF_TOTALS, TEXT_LENGTH, TEXT_BLOCKS, IS_CHAT = "@total", "@length", "@blocks", "@chat"
 NO_LABEL, NO_NUMBER = -1, -np.inf  # An empty number is NaN.
 MAX_COLUMNS = 1000
 COUNTS = pattern_of(
@@ -31,14 +31,22 @@ COUNTS = pattern_of(
 )
 OTHERS = pattern_of(
     f"{fields.TIMES} {fields.LATENCIES} {fields.SESSIONS} {fields.RESPONSE_IDS} {fields.MODELS} "
-    f"{fields.STATUSES} {fields.ERRORS} {fields.SUCCESSES} {fields.REQUEST_COUNTS} "
-    f"{fields.SHARING} {declared_names()} {ROW_OF_TOTALS} {TEXT_LENGTH} {TEXT_BLOCKS} {IS_CHAT}"
+    f"{fields.STATUSES} {fields.KINDS} {fields.ERRORS} {fields.SUCCESSES} "
+    f"{fields.REQUEST_COUNTS} {fields.SHARING} {declared_names()} {' '.join(ADDED)}"
 )
 BLOCK_IDS = pattern_of(f"hash_ids {TEXT_BLOCKS} {' '.join(shape.blocks for shape in TOOLS)}")
 # "1.000" is a thousand in much of the world, and R writes 100000 as 1e+05.
 WHOLE_NUMBER = re.compile(r"\+?\d+(\.0{1,2}|\.0{4,})?|\d+(\.\d+)?e\+?\d+", re.IGNORECASE)
 NO_IDS = (*PLACEHOLDERS, "unknown", "anonymous", "anon", "guest", "default", "unset", "(none)")
-NO_IDS += ("<none>", "(null)", "<nil>", "-1", "false", "00000000-0000-0000-0000-000000000000")
+NO_IDS += (
+    NESTED,
+    "<none>",
+    "(null)",
+    "<nil>",
+    "-1",
+    "false",
+    "00000000-0000-0000-0000-000000000000",
+)
 
 
 def is_read(key: str, options: PromptOptions) -> bool:
@@ -70,7 +78,7 @@ class Columns:
 
     def add(self, rows: Rows) -> None:
         if len(self.all_names) < MAX_COLUMNS:
-            self.all_names |= dict.fromkeys(name for name in rows.fields if name[:1] != "@")
+            self.all_names |= dict.fromkeys(name for name in rows.fields if name not in ADDED)
         for key in (key for key in rows.names if is_read(key, self._options)):
             self.names.setdefault(key, rows.names[key][0])
             self._chunks.setdefault(key, []).append((self.size, _compact(key, rows.values(key))))
@@ -127,7 +135,7 @@ class Columns:
         return found
 
     def labels(self, *keys: str) -> tuple[list[Ints], Array]:
-        """For each column a number for each row, and what those stand for. A placeholder has none."""
+        """Each column as numbers, and what those stand for. A placeholder has none."""
         places = [(index, *each) for index, key in enumerate(keys) for each in self.chunks(key)]
         texts = [_without(as_words(chunk), NO_IDS).cast(pa.large_string()) for *_, chunk in places]
         coded = pa.concat_arrays(texts).dictionary_encode()
@@ -161,6 +169,8 @@ def _is_text(chunk: Array) -> bool:
 
 
 def _without(chunk: Array, placeholders: Iterable[str]) -> Array:
+    if pa.types.is_floating(chunk.type):
+        return pc.if_else(chunk.is_nan(), None, chunk)
     if not _is_text(chunk):
         return chunk
     is_none = pc.is_in(pc.ascii_lower(as_words(chunk)), pa.array(placeholders))

@@ -19,7 +19,7 @@ from kvfill.measure.inputs.fields import OUTPUT_PARTS, is_part, key_of, matching
 from kvfill.measure.inputs.rows import Bools
 from kvfill.measure.inputs.selection import command_for
 from kvfill.measure.inputs.shapes import Shape, api_of, input_keys
-from kvfill.measure.inputs.trace_table import Floats
+from kvfill.measure.inputs.trace_table import Floats, Lengths
 from kvfill.measure.prompt_options import PromptOptions
 
 MAX_LENGTH = 1 << 31
@@ -49,13 +49,14 @@ class CountReader:
         self._columns, self._shape, self._kept = columns, shape, kept
         self._options, self._path = options, path
         self._is_text = TEXT_LENGTH in columns.names
+        self.notices: list[str] = []
         # The sums that gave them, as they are written.
         self.input_sums: dict[str, None] = {}
         self.output_sums: dict[str, None] = {}
 
-    def read(self) -> tuple[Floats, Floats]:
+    def read(self) -> Lengths:
         """NaN where a row has none."""
-        found: list[tuple[Floats, Floats]] = []
+        found: list[Lengths] = []
         for given in self._inputs():
             rules = self._rules_of(given.keys[0])
             made = self._output(~np.isnan(given.values), rules)
@@ -100,7 +101,7 @@ class CountReader:
         return first
 
     def _alternatives(self, option: str, keys: list[str], rows: Bools) -> Iterator[_Length]:
-        """The first with counts, and any that no row has beside it, as where two APIs are logged."""
+        """The first with counts, and any that no row has beside it, as in a log of two APIs."""
         has_counts = [key for key in keys if np.isfinite(self._columns.numbers(key)[rows]).any()]
         taken = np.zeros(len(rows), np.bool_)
         for key in has_counts or keys[:1]:
@@ -140,8 +141,8 @@ class CountReader:
                 one, other = self._sum(length.keys), self._sum([rival])
                 raise KVFillError(
                     f"{self._path}: `{one}` and `{other}` differ, and either could be the length. "
-                    f"Choose the one that counts all of its tokens:{self._command(length, one)}"
-                    f"or{self._command(length, other)}"
+                    f"Choose the one that counts all of its tokens: {self._command(length, one)} "
+                    f"or {self._command(length, other)}"
                 )
 
     def _add_parts(self, given: _Length, made: _Length, rules: Shape) -> None:
@@ -163,11 +164,13 @@ class CountReader:
         for key, (length, counts) in parts.items():
             is_included = BREAKDOWN.search(key) or matching([key], rules.includes, anywhere=True)
             is_settled = key in length.declared or (is_included and key not in too_large)
-            if not (is_settled or length.is_named) and counts[rows].any():
+            if not is_settled and counts[rows].any():
                 doubts.setdefault(length.option, []).append(key)
-        for length in (given, made):
-            if length.option in doubts:
+        for length in (length for length in (given, made) if length.option in doubts):
+            if not length.is_named:
                 raise self._doubt(length, doubts[length.option], too_large)
+            unused = self._sum(doubts[length.option], " and ", "`")
+            self.notices.append(f"As you named `{self._sum(length.keys)}`, {unused} is not added.")
         if total and not (given.is_named and made.is_named):
             self._require_total_explained(total, given, made)
 
@@ -226,7 +229,7 @@ class CountReader:
                 f"{self._columns.shown(total, int(np.nanargmax(missing)))}, which is more than "
                 f"`{one}` and `{other}` together, so one of them may lack cached or reasoning "
                 "tokens. Give each as a sum of its fields, such as --output-field A+B. Only if "
-                f"they are whole as they are, run:{command}"
+                f"they are whole as they are, run {command}"
             )
 
     def _doubt(self, length: _Length, keys: list[str], too_large: set[str]) -> KVFillError:
@@ -235,8 +238,8 @@ class CountReader:
         hint = f", though {larger} is often the larger" if larger else ""
         return KVFillError(
             f"{self._path}: nothing shows whether `{main}` includes {parts}{hint}. If it leaves "
-            f"that out, run:{self._command(length, self._sum(length.keys + keys))}"
-            f"If it is whole as it is, run:{self._command(length, main)}"
+            f"that out, run {self._command(length, self._sum(length.keys + keys))}. "
+            f"If it is whole as it is, run {self._command(length, main)}"
         )
 
     def _command(self, length: _Length, value: str) -> str:
@@ -285,4 +288,4 @@ def require_single_requests(
         if shape.totals:
             raise KVFillError(f"{fact} {need}")
         command = command_for(path, options, only=[*options.only, f"{columns.names[key]}=*"])
-        raise KVFillError(f"{fact} probably {need}. Only if each row is one, run:{command}")
+        raise KVFillError(f"{fact} probably {need}. Only if each row is one, run {command}")

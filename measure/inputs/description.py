@@ -37,9 +37,7 @@ def describe_file(file: PromptFile) -> tuple[FileDescription, list[str]]:
         mean_input_tokens=None if file.needs_tokenizer else float(requests["prompt_len"].mean()),
         mean_output_tokens=outputs.mean(where=outputs != UNKNOWN) if trace.has_outputs else None,
         requests_per_s=trace.requests_per_s(),
-        sessions=int(
-            np.count_nonzero(requests["session"] == np.arange(len(trace), dtype=np.int32))
-        ),
+        sessions=int(np.count_nonzero(trace.opens_a_session)),
         rows_left_out=sum(read.left_out.counts.values()),
         left_out=read.left_out.counts,
         models=read.models,

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from kvfill.errors import KVFillError
@@ -18,14 +18,14 @@ INPUTS = (
     "request_tokens context_tokens prompt_length num_prefill_tokens num_input_tokens "
     "num_prompt_tokens input_token_count prompt_token_count isl input_lens prompt_lens "
     "input_lengths tokens_prompt tokens_in tokens_input tokens.input token_count.prompt "
-    "input_sequence_length prompt_eval_count"
+    "input_sequence_length prompt_eval_count usage.input"
 )
 OUTPUTS = (
     "output_length output_len output_tokens output_tokens_count response_tokens generated_tokens "
     "completion_tokens num_decode_tokens num_output_tokens num_generated_tokens "
     "num_generation_tokens num_completion_tokens output_token_count candidates_token_count osl "
     "output_lens output_lengths tokens_completion tokens_out tokens_output tokens.output "
-    "token_count.completion output_sequence_length eval_count"
+    "token_count.completion output_sequence_length eval_count usage.output"
 )
 OUTPUT_LIMITS = "max_completion_tokens max_tokens"
 TOTALS = "total_tokens total_token_count tokens_total tokens.total usage*.total token_count.total"
@@ -37,22 +37,26 @@ STARTS = (
     "arrived_at~ arrival_time~ arrival~ start_time~ start_ts~ start_timestamp~ started_at~ "
     "request_start~ request_start_time~ request_received~ request_received_ts~ received_at~"
 )
-MOMENTS = "timestamp~ created_at~ created~ ts~ @timestamp date_time"
+MOMENTS = "timestamp~ ts~ @timestamp date_time created_at~ created~"
 TIMES_OR_DURATIONS = "request_time~ time~"
 ENDS = (
     "end_time~ end_ts~ end_timestamp~ ended_at~ finished_at~ finish_time~ completed_at~ "
-    "request_end~ request_finished_ts~"
+    "request_end~ request_finished_ts~ logged_at~"
 )
 LATENCIES = (
     "latency~ e2e_latency~ latency.e2e request_latency~ total_latency~ duration~ total_duration~ "
     "request_duration~ elapsed~ elapsed_time~ response_time~ total_time~"
 )
-SESSIONS = "session_id conversation_id session conversation.id session.id"
+SESSIONS = "session_id conversation_id conversation.id session.id session"
 RESPONSE_IDS = (
     "message.id response.id response_id generation_id completion_id request_id span_id id"
 )
 MODELS = "model model_id model_name model_permaslug"
-STATUSES = "status status_code status.code response_code http_status http_status_code outcome"
+STATUSES = (
+    "status status_code status.code status.status_code response_code http_status http_status_code "
+    "outcome finish_reason level"
+)
+KINDS = "type kind event event_type call_type request_type object operation endpoint path route url"
 ERRORS = "error errors error_code error_message error_type error.type exception is_error failed"
 SUCCESSES = "success ok succeeded"
 SHARING = "hash_ids block_size hash_id_scope delay~ message_mode"
@@ -61,7 +65,9 @@ TIMES = f"{STARTS} {MOMENTS} {TIMES_OR_DURATIONS} {ENDS}"
 INPUT_PARTS = re.compile(r"cache|prefix|reused|history")
 OUTPUT_PARTS = re.compile(r"reasoning|thought|thinking")
 COUNTS_TOKENS = re.compile(r"tok|(len|length|count|read|write|creation|cached)\Z")
-COUNTS_NO_TOKENS = re.compile(r"max|budget|limit|cost|price|usd|rate|ratio|pct|percent|chars|time")
+COUNTS_NO_TOKENS = re.compile(r"max|budget|limit|cost|price|usd|percent|(rate|ratio|pct|time)\Z")
+# Anthropic splits `cache_creation_input_tokens` by how long the cache lasts.
+SUBDIVISIONS = "cachecreation.ephemeral"
 
 # Counts of tokens have such plain names that they are taken at any depth. A time, a status or an
 # ID describes the request only at the top, or within one of these.
@@ -118,7 +124,8 @@ def _depth(key: str) -> tuple[int, str]:
 
 def is_part(key: str) -> bool:
     is_named_so = INPUT_PARTS.search(key) or OUTPUT_PARTS.search(key)
-    return bool(is_named_so and COUNTS_TOKENS.search(key) and not COUNTS_NO_TOKENS.search(key))
+    counts_tokens = COUNTS_TOKENS.search(key) and not COUNTS_NO_TOKENS.search(key)
+    return bool(is_named_so and counts_tokens and SUBDIVISIONS not in key)
 
 
 def terms_of(flag: str | None) -> list[str]:
@@ -138,12 +145,14 @@ def no_such_field(where: object, wanted: str, names: Iterable[str]) -> KVFillErr
     return KVFillError(f"{where}: there is no field {wanted!r}; it has {listed(names)}")
 
 
-def no_prompt_field(where: object, wanted: str | None, names: Iterable[str]) -> KVFillError:
+def no_prompt_field(where: object, wanted: str | None, names: Collection[str]) -> KVFillError:
     if wanted:
-        return no_such_field(where, wanted, names)
+        return no_such_field(where, terms_of(wanted)[0], names)
+    parts = [name for name in names if is_part(key_of(name))]
+    sums = f" (a length that leaves out {listed(parts)} needs a sum, as in A+B)" if parts else ""
     return KVFillError(
         f"{where}: no field is known to hold a prompt or its length, as `prompt`, `messages` and "
-        f"`input_tokens` are; it has {listed(names)}. Name one with --prompt-field, or give "
+        f"`input_tokens` are; it has {listed(names)}. Name one with --prompt-field{sums}, or give "
         "--prompt-format text for prose"
     )
 

@@ -9,15 +9,13 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from kvfill.errors import KVFillError
-from kvfill.measure.inputs.columns import TEXT_LENGTH, Columns
+from kvfill.measure.inputs.columns import Columns
 from kvfill.measure.inputs.contents import Prompt, prompt_in
 from kvfill.measure.inputs.fields import PLACEHOLDERS, TEXTS, key_of, no_prompt_field, terms_of
 from kvfill.measure.inputs.folders import files_in, rows_in
 from kvfill.measure.inputs.formats import format_of
-from kvfill.measure.inputs.mapping import mapped
+from kvfill.measure.inputs.mapping import chosen_by_period
 from kvfill.measure.inputs.rows import Rows, as_array, as_words, gives_input
 from kvfill.measure.inputs.selection import OnlyFilter
 from kvfill.measure.inputs.shapes import input_keys
@@ -65,8 +63,8 @@ class PromptFile:
         self.format = next(iter(self._formats))
         self.is_corpus = self.format == "text"  # running text, which `--context` cuts into prompts
         # Counts win over text, which a log may have cut or redacted.
-        self.is_trace = not self.is_corpus and _has_counts(ahead[-1], options)
-        self._has_text = not self.is_trace or _has_text(ahead[-1], options)
+        self.is_trace = not self.is_corpus and has_counts(ahead[-1], options)
+        self._has_text = not self.is_trace or any(_has_text(rows, options) for rows in ahead)
 
     def rows(self) -> Iterator[Rows]:
         """Those that `--only` chooses. Of running text, each is a whole file."""
@@ -83,7 +81,7 @@ class PromptFile:
         """Those that are in the period too, which each batch settles by itself."""
         total = 0
         for rows in self.rows():
-            if self.options.since or self.options.until:
+            if self.options.has_period:
                 rows = self._in_period(rows)
             total += len(rows)
             if total > MAX_PROMPTS:
@@ -131,7 +129,9 @@ class PromptFile:
         ahead: list[Rows] = []
         for rows in itertools.islice(self._rows, BATCHES_AHEAD):
             ahead.append(rows)
-            if _has_counts(rows, self.options) or _has_text(rows, self.options):
+            # A failed call has its text, and fields for counts that it left empty.
+            is_data_set = self.options.prompt_field or not input_keys(rows.names)
+            if has_counts(rows, self.options) or (is_data_set and _has_text(rows, self.options)):
                 return ahead
         if not ahead:
             raise self._only.found_nothing(self.path)
@@ -141,10 +141,10 @@ class PromptFile:
 
     def _in_period(self, rows: Rows) -> Rows:
         columns = Columns(self.options)
-        columns.add(rows.with_fields({TEXT_LENGTH: [0] * len(rows)}))
-        found = mapped(columns, self.options, self.path, None, None)
-        self.left_out.extend(found.left_out)
-        return rows.take(np.isin(np.arange(len(rows)), found.rows))
+        columns.add(rows)
+        chosen = chosen_by_period(columns, self.options, self.path)
+        self.left_out.extend(chosen.left_out)
+        return rows.take(chosen.kept)
 
     def _read(self) -> Iterator[Rows]:
         budget, options = ByteBudget(self.path, MAX_BYTES), self.options
@@ -188,7 +188,7 @@ def _lines_in(source: Source, found: Format) -> int:
         return sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 24), b"")) - 1
 
 
-def _has_counts(rows: Rows, options: PromptOptions) -> bool:
+def has_counts(rows: Rows, options: PromptOptions) -> bool:
     """A column of questions may have one that is only a number, and a data set's counts be 0."""
     terms = [key_of(term) for term in terms_of(options.prompt_field)]
     if len(terms) > 1:

@@ -20,16 +20,18 @@ from kvfill.measure.prompt_options import PromptOptions
 MAX_MODELS_NAMED = 5
 
 
+class TooFewRequests(KVFillError):
+    """More of the file may yet have enough."""
+
+
 @dataclass
 class MappedFile:
     trace: Trace
-    rows: Ints  # of the file, for each request
     left_out: LeftOut
     fields_used: str
     notices: list[str]
     models: dict[str, int]
     period: str | None  # in the log's own dates
-    refusal: KVFillError | None  # unless more of the file is read
 
 
 def mapped(
@@ -53,25 +55,25 @@ def mapped(
     inputs, outputs = counts.read()
     if not is_text:
         chosen.drop(np.isnan(inputs) | ((inputs == 0) & ~(outputs > 0)), selection.NO_COUNT)
-    arrivals = LogArrivals(columns, shape, chosen, outputs, options, path)
+    arrivals = LogArrivals(columns, shape, chosen, (inputs, outputs), options, path)
     if not is_text:
         chosen.drop_repeats(shape, inputs, outputs, arrivals.logged)
-    refusal = None
-    if 2 * np.count_nonzero(chosen.kept) < columns.size and not (shape.input or options.only):
-        refusal = _mostly_left_out(columns, chosen.left_out, options, path)
+    is_trusted = shape.input or options.only
+    if 0 < 2 * np.count_nonzero(chosen.kept) < columns.size and not is_trusted:
+        raise _mostly_left_out(columns, chosen.left_out, options, path)
     turns = TurnReader(columns, shape, chosen.kept, options, path)
     if is_whole:
         turns.read_waits(arrivals, inputs, outputs)
-        arrivals.settle(inputs, outputs, turns.labels, turns.follows)
+        arrivals.choose_period()
         turns.drop_orphans(chosen)
+        arrivals.mend_clock((inputs, outputs), turns.labels, turns.follows)
     elif turns.labels is not None and columns.find("delay~ message_mode"):
         turns.notices.append("Each turn counts by itself here. `kvfill size` adds them up.")
     rows = turns.in_order(np.flatnonzero(chosen.kept)[:most].astype(np.int32))
     if not len(rows):
-        refusal = KVFillError(
-            f"{path} holds no request. kvfill left out {chosen.left_out.in_words(path)}"
-            + arrivals.whole_period
-        )
+        period = f". It runs {arrivals.period}" if arrivals.period else ""
+        left_out = chosen.left_out.in_words(path)
+        raise TooFewRequests(f"{path} holds no request: kvfill left out {left_out}{period}")
     # Narrowed first, since this is where a large log takes the most memory.
     lengths = [
         np.nan_to_num(each[rows], nan=UNKNOWN).astype(np.int32) for each in (inputs, outputs)
@@ -94,14 +96,25 @@ def mapped(
     given = [f"`{text_field}`"] if text_field else [] if is_text else [*counts.input_sums]
     return MappedFile(
         trace=trace,
-        rows=rows,
         left_out=chosen.left_out,
         fields_used=_fields_used(given, [*counts.output_sums], arrivals, turns),
-        notices=[*arrivals.notices, *turns.notices, *_models_in_words(columns, models)],
+        notices=[
+            *counts.notices,
+            *arrivals.notices,
+            *turns.notices,
+            *_models_in_words(columns, models),
+        ],
         models=models,
         period=arrivals.period,
-        refusal=refusal,
     )
+
+
+def chosen_by_period(columns: Columns, options: PromptOptions, path: Path) -> Selection:
+    """For prompts, which are read one batch at a time."""
+    chosen, unknown = Selection(columns), np.full(columns.size, np.nan)
+    shape = shape_of(columns.names)
+    LogArrivals(columns, shape, chosen, (unknown, unknown), options, path).choose_period()
+    return chosen
 
 
 def _mostly_left_out(
@@ -109,9 +122,9 @@ def _mostly_left_out(
 ) -> KVFillError:
     keys = input_keys(columns.names)
     name = fields.terms_of(options.prompt_field or columns.names[keys[0]])[0]
-    return KVFillError(
+    return TooFewRequests(
         f"most rows of {path} seem to be no requests, so it may be misread. Of {columns.size}, "
-        f"kvfill would leave out {left_out.in_words(path)}. Only if that is right, run:"
+        f"kvfill would leave out {left_out.in_words(path)}. Only if that is right, run "
         + command_for(path, options, only=[f"{name}=*"])
     )
 

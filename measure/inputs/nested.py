@@ -78,7 +78,7 @@ def _spans(holder: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _transposed(record: dict[str, Any], place: str, options: PromptOptions) -> Iterator[Placed]:
-    """Of a record with a list for each field, as `vllm bench serve` saves. Any other stays whole."""
+    """Of a record with a list for each field, as `vllm bench serve` saves; or else itself."""
     lists = {key_of(name): name for name, value in record.items() if isinstance(value, list)}
     # A named list of numbers is a prompt's token IDs, unless its outputs are a list too.
     named = (

@@ -22,7 +22,7 @@ Array: TypeAlias = Any  # of pyarrow, which has no annotations
 Bools: TypeAlias = NDArray[np.bool_]
 MAX_DEPTH = 8
 BATCH_RECORDS, BATCH_CHARS = 1024, 1 << 19
-SHOWN_CHARS = 80
+NESTED = "..."  # stands for an object or a list that is not empty
 
 
 @dataclass(frozen=True)
@@ -132,8 +132,15 @@ def as_array(values: list[Any] | Array) -> Array:
             return pa.array(values)
         except (OverflowError, UnicodeError, pa.ArrowException):
             pass  # an integer beyond 64 bits, or half of a surrogate pair
-    texts = (None if each in (None, [], {}) else str(each)[:SHOWN_CHARS] for each in values)
-    return pa.array([text and text.encode(errors="replace") for text in texts], pa.string())
+    return pa.array(map(_as_text, values), pa.string(), size=len(values))
+
+
+def _as_text(value: object) -> bytes | None:
+    if isinstance(value, dict):
+        return NESTED.encode() if any(value.values()) else None
+    if isinstance(value, list):
+        return NESTED.encode() if value else None
+    return None if value is None else str(value).encode(errors="replace")
 
 
 def as_words(array: Array) -> Array:

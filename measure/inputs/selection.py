@@ -24,9 +24,11 @@ STRAY, NOT_CHOSEN, OUTSIDE = "far in time from all others", "not in --only", "ou
 FAILED_STATUS = (
     r"[45]\d\d\b.*|.*(fail|error|time.?out|timed.?out|rate.?limit|reject|throttl|denied).*"
 )
+NO_GENERATION = ".*(embed|rerank|moderation).*"  # They count input, and decode nothing.
 FALSE = r"false|no|0(\.0*)?"
 NO_ERROR = rf"{FALSE}|ok|success|2\d\d|\[\]|\{{\}}"
 MAX_NAMED = 5
+LONGEST_RESPONSE = 3600  # seconds; an ID that comes again any later has been used again
 ANY_VALUE = "*"
 
 
@@ -72,6 +74,8 @@ class Selection:
         for name, values in shape.requests.items():
             for key in columns.find(name)[:1]:
                 self.drop(columns.has(key) & ~columns.matches(key, values), OTHER_EVENT)
+        for key in columns.find(fields.KINDS, fields.MODELS):
+            self.drop(columns.matches(key, NO_GENERATION), OTHER_EVENT)
         failures = {fields.STATUSES: FAILED_STATUS, fields.SUCCESSES: FALSE, **shape.failures}
         for names, values in failures.items():
             for key in columns.find(names):
@@ -99,6 +103,7 @@ class Selection:
         counters = np.where(columns.matches(key, r"\d{1,9}"), moments, 0)
         rows = rows[np.lexsort((moments[rows], counters[rows], inputs[rows], ids[rows]))]
         differs = [np.diff(each[rows]) != 0 for each in (ids, inputs, counters)]
+        differs.append(np.diff(moments[rows]) > (np.inf if times is None else LONGEST_RESPONSE))
         firsts = np.flatnonzero(np.append(True, np.any(differs, axis=0)))
         outputs[rows[firsts]] = np.fmax.reduceat(outputs[rows], firsts)
         repeats = np.zeros(columns.size, np.bool_)
@@ -148,11 +153,11 @@ class OnlyFilter:
 
 
 def command_for(path: Path, options: PromptOptions, **changes: str | list[str]) -> str:
-    """The user's flags with these changes, on a line of its own to be copied."""
+    """The user's flags with these changes."""
     words = ["kvfill", "check", "--prompts", str(path)]
     given = options.model_dump(include=set(PromptOptions.model_fields), exclude_defaults=True)
     for name, value in (given | changes).items():
         flag = f"--{name.replace('_', '-')}"
         for each in value if isinstance(value, list | tuple) else [value]:
             words += [flag] if each is True else [flag, str(each)]
-    return f"\n  {shlex.join(words)}\n"
+    return f"`{shlex.join(words)}`"

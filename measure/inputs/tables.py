@@ -87,7 +87,8 @@ def read_csv(
             fields[ROW_OF_TOTALS] = is_total
         rows = Rows(f"{source.path}, line ", pa.array(lines, pa.uint32()), fields, are_cells=True)
         is_empty = reduce(pc.and_, (each.is_null() for each in columns))
-        is_header = reduce(pc.and_, map(pc.equal, columns, header.cells[: len(columns)]))
+        pairs = zip(columns, header.cells, strict=True)
+        is_header = reduce(pc.and_, (pc.equal(cells, name) for cells, name in pairs if name))
         yield rows.take(~(as_bools(is_empty) | as_bools(is_header)))
 
 
@@ -120,8 +121,12 @@ class _Cells:
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(data),
-                pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-                pyarrow.csv.ParseOptions(delimiter=self._header.delimiter, ignore_empty_lines=False),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(data) + 1, column_names=names
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self._header.delimiter, ignore_empty_lines=False
+                ),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict.fromkeys(names, pa.string()),
                     null_values=[""],

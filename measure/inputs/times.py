@@ -1,4 +1,4 @@
-"""Finds the field that holds a log's times, and their unit. It asks where the file does not show."""
+"""Finds the field that holds a log's times, and their unit, or says what is unclear."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from kvfill.measure.inputs.dates import PER_SECOND
 from kvfill.measure.inputs.fields import matching, unit_in
 from kvfill.measure.inputs.rows import Bools
 from kvfill.measure.inputs.shapes import Shape
-from kvfill.measure.inputs.trace_table import Floats
+from kvfill.measure.inputs.trace_table import Floats, Lengths
 from kvfill.measure.prompt_options import PromptOptions
 
 UNIT_WORDS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
@@ -24,8 +24,9 @@ UNIX_SECONDS, SPREADSHEET_DAYS = (1.42e9, 2.52e9), (42_000, 55_000)
 MOST = 0.9
 # A unit that nobody gave is doubted if it makes so many requests come at over so many a second.
 MANY_REQUESTS, ABSURD_RATE = 10, 100
-# A latency's unit is the one that gives a token so many seconds. No two units can.
-TOKEN_SECONDS = (0.002, 2.0)
+# A latency's unit is the one that gives a token so many seconds, as no two units can. So many
+# tokens of input take as long as one of output.
+TOKEN_SECONDS, INPUTS_A_TOKEN = (0.002, 1.0), 200
 # A request may last so many seconds, and so many more for each token.
 SLOW_START, SLOW_TOKEN = 10.0, 0.25
 
@@ -50,10 +51,10 @@ def decimal_in(text: str) -> float:
 
 class TimeReader:
     def __init__(
-        self, columns: Columns, shape: Shape, kept: Bools, outputs: Floats, options: PromptOptions
+        self, columns: Columns, shape: Shape, kept: Bools, lengths: Lengths, options: PromptOptions
     ) -> None:
         self._columns, self._shape, self._kept = columns, shape, kept
-        self._outputs, self._options = outputs, options
+        (self._inputs, self._outputs), self._options = lengths, options
         self.key: str | None = None  # also where its times cannot be used
 
     def read(self, path: Path) -> LogTimes | None:
@@ -82,7 +83,8 @@ class TimeReader:
         columns = self._columns
         if not matching([times.key], f"{fields.STARTS} {fields.ENDS}", anywhere=True):
             return None
-        for key in columns.find(fields.LATENCIES, fields.TIMES_OR_DURATIONS):
+        vague = filter(self._could_be_a_duration, columns.find(fields.TIMES_OR_DURATIONS))
+        for key in (*columns.find(fields.LATENCIES), *vague):
             numbers = columns.numbers(key, decimal_in)
             has = self._kept & (numbers >= 0)
             unit = has.any() and (
@@ -97,12 +99,13 @@ class TimeReader:
 
     def _unit_of_latency(self, numbers: Floats, has: Bools) -> str | None:
         has = has & (self._outputs > 0)
-        pace = numbers[has].sum() / max(1, self._outputs[has].sum())
+        tokens = self._outputs[has].sum() + self._inputs[has].sum() / INPUTS_A_TOKEN
+        pace = numbers[has].sum() / max(1, tokens)
         low, high = TOKEN_SECONDS
         return next((unit for unit, each in PER_SECOND.items() if low < pace / each < high), None)
 
     def _could_be_a_duration(self, key: str) -> bool:
-        """A clock gives dates, or starts at 0, or runs for longer than any one request does."""
+        """Numbers are no clock if the log has dates, or if one request could take any of them."""
         if not matching([key], fields.TIMES_OR_DURATIONS):
             return False
         numbers = self._columns.numbers(key, decimal_in)[self._kept]
@@ -110,10 +113,13 @@ class TimeReader:
         if not len(numbers) or _unix_scales(numbers).any():
             return False
         unit = self._options.time_unit or unit_in(self._columns.names[key])
-        has_rival = len(self._columns.find(fields.TIMES)) > 1
         longest = SLOW_START + SLOW_TOKEN * np.fmax.reduce(self._outputs[self._kept], initial=0)
         is_short = numbers.min() > 0 and numbers.max() / PER_SECOND[unit or "ms"] < longest
-        return bool(has_rival or is_short)
+        return bool(is_short or any(map(self._has_dates, self._columns.find(fields.TIMES))))
+
+    def _has_dates(self, key: str) -> bool:
+        numbers, kinds, _ = self._cells(key, day_first=True)
+        return bool((kinds > dates.NUMBER).any() or _unix_scales(numbers).any())
 
     def _times(self, key: str) -> LogTimes:
         numbers, kind, zone = self._parsed(key)

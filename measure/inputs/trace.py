@@ -5,18 +5,18 @@ import random
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from kvfill.errors import KVFillError
-from kvfill.measure.config import SizeConfig
-from kvfill.measure.inputs import arrivals, fields
+from kvfill.measure.inputs import fields
 from kvfill.measure.inputs.columns import IS_CHAT, TEXT_BLOCKS, TEXT_LENGTH, Columns
 from kvfill.measure.inputs.contents import Prompt
 from kvfill.measure.inputs.fields import matching
-from kvfill.measure.inputs.files import PromptFile
-from kvfill.measure.inputs.mapping import MappedFile, mapped
+from kvfill.measure.inputs.files import PromptFile, has_counts
+from kvfill.measure.inputs.mapping import MappedFile, TooFewRequests, mapped
 from kvfill.measure.inputs.nested import Placed
 from kvfill.measure.inputs.rows import Rows
 from kvfill.measure.inputs.sharing import sharing_of
@@ -45,7 +45,7 @@ def read_trace(
     if file.is_trace:
         found = _mapped_counts(file)
     else:
-        batches = _first(file.text_rows(), file.count)
+        batches = _text_only(file)
         ahead = list(itertools.islice(batches, 1))
         if not ahead:
             raise KVFillError(f"no prompt of {file.path} is between --since and --until")
@@ -59,8 +59,6 @@ def read_trace(
         # The period was chosen before any text was tokenized.
         options = file.options.model_copy(update={"since": None, "until": None})
         found = mapped(columns, options, file.path, file.text_field, None, sample is None)
-    if found.refusal:
-        raise found.refusal
     found.left_out.extend(file.left_out)
     say(file.summary(total or len(found.trace), found.fields_used))
     if found.left_out.counts:
@@ -73,28 +71,35 @@ def read_trace(
 
 
 def read_requests_of(
-    file: PromptFile, config: SizeConfig, tokenize: Tokenizer | None, say: Say
+    file: PromptFile,
+    tokenize: Tokenizer | None,
+    say: Say,
+    rate: float | None = None,
+    output_len: int | None = None,
 ) -> Trace:
-    """With all that sizing needs, or an error that says what is missing. Text needs `tokenize`."""
+    """With all that sizing needs, or an error that says what is missing. Text needs `tokenize`.
+
+    A file needs no times if there is a `rate`, and no output lengths if there is an `output_len`.
+    """
     trace = read_trace(file, say, tokenize).trace
     if trace.time_fault:
         raise KVFillError(f"the times of {trace.name} cannot be used: {trace.time_fault}")
-    if not (trace.has_times or config.rate):
+    if not (trace.has_times or rate):
         raise KVFillError(
             f"{trace.name} has no arrival times: name their field with --time-field, or give the "
             "requests a second with --rate"
         )
-    outputs = trace.requests["output_len"]
-    if config.output_len:
-        outputs[outputs == UNKNOWN] = config.output_len
+    outputs, times = trace.requests["output_len"], trace.requests["time"]
+    if output_len:
+        outputs[outputs == UNKNOWN] = output_len
     elif not trace.has_outputs:
         raise KVFillError(
             f"{trace.name} has no output lengths: name their field with --output-field, or give "
             "one for all with --output-len"
         )
-    if not (outputs[decoding_requests(trace, say)] > 1).any():
+    if not (decoding_requests(trace, say) & (outputs > 1)).any():
         raise KVFillError(f"no request of {trace.name} has a second output token to time")
-    if arrivals.sessions_begin_together(trace) and len(trace) > 1 and not config.rate:
+    if len(trace) > 1 and not rate and not (trace.opens_a_session & (times > 0)).any():
         say("All of its sessions begin at the same moment. --rate would spread them out.")
     return trace
 
@@ -103,8 +108,7 @@ def shared_share(trace: Trace) -> float:
     """Of the prompts' tokens, those that repeat an earlier one's start, at the trace's start."""
     work = np.cumsum(trace.requests["num_ids"][:SHARING_REQUESTS])
     start = trace.take(slice(int(np.searchsorted(work, SHARING_IDS)) + 1))
-    if start.has_times:
-        start = arrivals.in_order(start, 0)
+    start = start.take(np.argsort(start.arrivals(0), kind="stable"))
     return float(sharing_of(start).tokens.sum() / max(1, start.requests["prompt_len"].sum()))
 
 
@@ -116,17 +120,25 @@ def _mapped_counts(file: PromptFile) -> MappedFile:
             is_wanted = np.arange(len(rows)) < wanted - columns.size
             columns.add(rows.take(is_wanted))
             rows, wanted = rows.take(~is_wanted), 2 * wanted
-            found = mapped(columns, file.options, file.path, None, file.count)
-            if len(found.trace) == file.count and not found.refusal:
-                return found
+            with suppress(TooFewRequests):
+                found = mapped(columns, file.options, file.path, None, file.count)
+                if len(found.trace) == file.count:
+                    return found
         columns.add(rows)
         if columns.size > MAX_ROWS:
             raise too_many_rows(file.path)
     return mapped(columns, file.options, file.path, None, file.count)
 
 
-def _first(batches: Iterable[Rows], count: int | None) -> Iterator[Rows]:
-    for rows in filter(len, batches):
+def _text_only(file: PromptFile) -> Iterator[Rows]:
+    """Its first prompts."""
+    count = file.count
+    for rows in filter(len, file.text_rows()):
+        if not file.options.prompt_field and has_counts(rows, file.options):
+            raise KVFillError(
+                f"{file.path} begins with text alone, and has counts of tokens after "
+                f"{rows.where(0)}; choose either with --prompt-field"
+            )
         if count is not None and count <= len(rows):
             yield rows.take(np.arange(len(rows)) < count)
             return

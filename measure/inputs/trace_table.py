@@ -13,6 +13,7 @@ from kvfill.text import counted
 
 Ints: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
+Lengths: TypeAlias = tuple[Floats, Floats]  # each row's input and output, or NaN
 UNKNOWN = -1
 REQUEST = np.dtype(
     [
@@ -49,6 +50,12 @@ class Trace:
     @property
     def has_times(self) -> bool:
         return not np.isnan(self.requests["time"]).all()
+
+    @property
+    def opens_a_session(self) -> NDArray[np.bool_]:
+        """Of a whole trace, before anything is taken from it."""
+        opens: NDArray[np.bool_] = self.requests["session"] == np.arange(len(self), dtype=np.int32)
+        return opens
 
     def arrivals(self, seconds_per_token: float) -> Floats:
         """A turn with a delay waits for the one before it, which decodes at this pace."""

@@ -101,7 +101,9 @@ class TurnReader:
             has_own_ids = (requests["num_ids"] > 0) & ~self._was_added[rows]
             requests["continues"] = (labels != NO_LABEL) & ~has_own_ids
             for key in self._columns.find(self._shape.prefix):
-                requests["continues"] &= self._columns.numbers(key)[rows] > 0
+                # A context that was compacted keeps little of the turn before.
+                before = requests["prompt_len"][sessions.previous_turns(labels)]
+                requests["continues"] &= 2 * self._columns.numbers(key)[rows] >= before
             self._doubt_short_turns(requests, rows, labels)
         for key in self._columns.find("hash_id_scope") if self._blocks != TEXT_BLOCKS else ():
             is_local = self._columns.matches(key, "local")[rows]

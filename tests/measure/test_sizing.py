@@ -19,7 +19,7 @@ from kvfill.measure.sizing.pace import Replica
 from kvfill.measure.sizing.plan import Forecast
 from kvfill.measure.sizing.report import answers
 from kvfill.measure.sizing.search import Setting
-from kvfill.measure.sizing.shares import deal
+from kvfill.measure.sizing.shares import route
 from kvfill.measure.sizing.traffic import Traffic
 from tests.support.pools import VirtualPool, steady, write_trace
 
@@ -42,7 +42,8 @@ def size(monkeypatch, path_of):
 
 def traffic_in(path, max_tpot_ms=20, **settings):
     config = SizeConfig(prompts=path, max_tpot_ms=max_tpot_ms, **settings)
-    return Traffic(read_requests_of(read_prompt_file(path, config), config, None, print), config)
+    file = read_prompt_file(path, config)
+    return Traffic(read_requests_of(file, None, print, config.rate, config.output_len), config)
 
 
 def kinds(result):
@@ -154,7 +155,7 @@ def test_a_session_stays_on_one_replica_and_the_loads_are_even(path_of):
         for n in range(400)
     ]
     trace = traffic_in(path_of(turns)).window.trace
-    dealt = deal(trace, 4, 0.02)
+    dealt = route(trace, 4, 0.02)
     assert len(set(zip(trace.requests["session"], dealt, strict=True))) == 40
     assert np.bincount(dealt).tolist() == [100] * 4
 

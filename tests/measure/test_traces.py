@@ -82,7 +82,7 @@ def test_a_steady_batch_says_how_much_sharing_it_leaves_out(write):
 
 def test_a_length_may_have_an_exponent_if_it_is_whole(write, check):
     assert check(write("isl,osl\n1e+05,3.740E+03\n")) == (1, 100_000, 3740, None)
-    with pytest.raises(KVFillError, match="line 2: `osl` is '1.25e1'; write a count"):
+    with pytest.raises(KVFillError, match=r"line 2: `osl` is '1\.25e1'; write a count"):
         trace_in(write("isl,osl\n1e+05,1.25e1\n"))
 
 
