@@ -72,7 +72,8 @@ def strays_in(seconds: Floats, is_dated: bool) -> Bools:
     before, after = np.flatnonzero(gaps[:few] > far), np.flatnonzero(gaps[-few:] > far)
     first = times[before[-1] + 1] if len(before) else times[0]
     last = times[after[0] - few - 1] if len(after) else times[-1]
-    return is_unset | (seconds < first) | (seconds > last)
+    are_strays: Bools = is_unset | (seconds < first) | (seconds > last)
+    return are_strays
 
 
 def set_back_at(times: Floats) -> int | None:

@@ -37,15 +37,9 @@ OTHERS = pattern_of(
 BLOCK_IDS = pattern_of(f"hash_ids {TEXT_BLOCKS} {' '.join(shape.blocks for shape in TOOLS)}")
 # "1.000" is a thousand in much of the world, and R writes 100000 as 1e+05.
 WHOLE_NUMBER = re.compile(r"\+?\d+(\.0{1,2}|\.0{4,})?|\d+(\.\d+)?e\+?\d+", re.IGNORECASE)
-NO_IDS = (*PLACEHOLDERS, "unknown", "anonymous", "anon", "guest", "default", "unset", "(none)")
-NO_IDS += (
-    NESTED,
-    "<none>",
-    "(null)",
-    "<nil>",
-    "-1",
-    "false",
-    "00000000-0000-0000-0000-000000000000",
+NO_IDS = (
+    *(*PLACEHOLDERS, NESTED, "unknown", "anonymous", "anon", "guest", "default", "unset", "(none)"),
+    *("<none>", "(null)", "<nil>", "-1", "false", "00000000-0000-0000-0000-000000000000"),
 )
 
 

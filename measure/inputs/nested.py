@@ -51,7 +51,7 @@ def _turns(
             yield f"{place}, request {number}", shared | item
         elif is_session(item):
             inner = list(_turns(item, f"{place}, request {number}", shared, depth + 1))
-            times = [item.get("t"), *(turn.get("t") for _, turn in inner)]
+            times: list[Any] = [item.get("t"), *(turn.get("t") for _, turn in inner)]
             # No request precedes its sub-agent's start, unless its time counts from there.
             if all(type(each) in (int, float) for each in times) and min(times) < item["t"]:
                 for _, turn in inner:

@@ -74,8 +74,9 @@ class Rows:
             return self
 
         def some(values: list[Any] | Array) -> Any:
-            is_list = isinstance(values, list)
-            return list(itertools.compress(values, which)) if is_list else values.filter(which)
+            if isinstance(values, list):
+                return list(itertools.compress(values, which))
+            return values.filter(which)
 
         fields = {name: some(values) for name, values in self.fields.items()}
         objects = self.objects and some(self.objects)

@@ -6,6 +6,7 @@ from datetime import UTC, tzinfo
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvfill.errors import KVFillError
 from kvfill.measure.inputs import dates, fields
@@ -130,7 +131,7 @@ class TimeReader:
         scales = _unix_scales(known)
         if np.count_nonzero(scales) > MOST * np.count_nonzero(known):
             units = [unit for unit, each in PER_SECOND.items() if (scales == each).any()]
-            if given in (None, *units):
+            if not given or given in units:
                 # Each goes by its own size, as writers differ. One that is no date becomes a stray.
                 numbers[~np.isnan(numbers)] = np.where(scales, known / scales.clip(1), 0)
                 words = f"in {' and '.join(UNIT_WORDS[unit] for unit in units)} since 1970"
@@ -191,7 +192,7 @@ class TimeReader:
             )
         return numbers, kind, zone if kind == dates.ZONED_DATE else None
 
-    def _cells(self, key: str, day_first: bool) -> tuple[Floats, Floats, tzinfo | None]:
+    def _cells(self, key: str, day_first: bool) -> tuple[Floats, NDArray[np.int8], tzinfo | None]:
         numbers, zone = np.full(self._columns.size, np.nan), None
         kinds = np.zeros_like(numbers, np.int8)
         for rows, chunk in self._columns.chunks(key):

@@ -87,7 +87,8 @@ class TurnReader:
     def in_order(self, rows: Ints) -> Ints:
         if self._order is None or self.labels is None:
             return rows
-        return rows[np.lexsort((self._order[rows], self.labels[rows]))]
+        ordered: Ints = rows[np.lexsort((self._order[rows], self.labels[rows]))]
+        return ordered
 
     def fill(self, requests: NDArray[np.void], rows: Ints, arrivals: LogArrivals) -> None:
         """Their lengths and times must be there."""
