@@ -7,7 +7,7 @@ import numpy as np
 from kvfill.errors import KVFillError
 from kvfill.measure.inputs.dates import date_at, seconds_of, time_in
 from kvfill.measure.inputs.rows import Bools
-from kvfill.measure.inputs.times import UNIX_SECONDS, LogTimes
+from kvfill.measure.inputs.times import UNIX_SECONDS, LogClock
 from kvfill.measure.inputs.trace_table import Floats, Ints
 from kvfill.measure.prompt_options import PromptOptions
 
@@ -35,7 +35,8 @@ def tick_of(times: Floats, is_dated: bool) -> float:
         on_a_step = np.abs(gaps / step - np.round(gaps / step)) < 0.01
         if step >= COARSE_SECONDS and on_a_step.mean() > 0.9:
             return step
-    if (ticks % 1).any() or not len(gaps):
+    # A short trace with no dates was written by hand, and means what it says.
+    if (ticks % 1).any() or len(ticks) < (2 if is_dated else MANY_TICKS):
         return 0.0
     for step in CALENDAR_TICKS:
         # Two times may be an hour apart by chance. Neighbouring ticks, or many dates, are not so.
@@ -88,19 +89,19 @@ def set_back_at(times: Floats) -> int | None:
     return int(back[0]) + 1 if times[back[0]] // HOUR % 24 < NIGHT_HOURS else None
 
 
-def outside_period(times: LogTimes, seconds: Floats, options: PromptOptions) -> Bools:
+def outside_period(times: LogClock, seconds: Floats, options: PromptOptions) -> Bools:
     since = -np.inf if options.since is None else _moment("--since", str(options.since), times)
     until = np.inf if options.until is None else _moment("--until", str(options.until), times)
     return (seconds < since) | (seconds >= until)
 
 
-def moment_in_words(seconds: float, times: LogTimes) -> str:
+def moment_in_words(seconds: float, times: LogClock) -> str:
     if not times.is_dated:
         return f"{round(seconds, 1):.12g} s"
     return date_at(seconds, times.zone).isoformat(" ", "seconds")
 
 
-def _moment(flag: str, text: str, times: LogTimes) -> float:
+def _moment(flag: str, text: str, times: LogClock) -> float:
     """A date with no zone is in the log's own."""
     moment = time_in(text.strip())
     if not times.is_dated:

@@ -44,10 +44,11 @@ def as_timestamps(texts: Array) -> Array:
 def times_in(chunk: Array, day_first: bool) -> tuple[Floats, Floats, tzinfo | None]:
     """Each row's number, which of a date is its seconds since 1970; its kind; and their zone."""
     if pa.types.is_timestamp(chunk.type):
-        seconds = chunk.cast(pa.int64()).to_numpy(zero_copy_only=False)
+        # A float holds a date's microseconds exactly, and its nanoseconds no longer.
+        micros = chunk.cast(pa.timestamp("us", chunk.type.tz), safe=False).cast(pa.int64())
+        seconds = micros.to_numpy(zero_copy_only=False) / PER_SECOND["us"]
         zone = pa.scalar(0, pa.timestamp("s", chunk.type.tz)).as_py().tzinfo
-        kinds = np.where(np.isnan(seconds), EMPTY, ZONED_DATE if zone else LOCAL_DATE)
-        return seconds / PER_SECOND[chunk.type.unit], kinds, zone
+        return seconds, np.where(np.isnan(seconds), EMPTY, ZONED_DATE if zone else LOCAL_DATE), zone
     with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
         if not pa.types.is_boolean(chunk.type):
             numbers = chunk.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

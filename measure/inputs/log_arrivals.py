@@ -13,7 +13,7 @@ from kvfill.measure.inputs.dates import date_at
 from kvfill.measure.inputs.rows import Bools
 from kvfill.measure.inputs.selection import Selection
 from kvfill.measure.inputs.shapes import Shape
-from kvfill.measure.inputs.times import LogTimes, TimeFault, TimeReader
+from kvfill.measure.inputs.times import LogClock, TimeFault, TimeReader
 from kvfill.measure.inputs.trace_table import Floats, Ints, Lengths
 from kvfill.measure.prompt_options import PromptOptions
 
@@ -36,7 +36,7 @@ class LogArrivals:
     ) -> None:
         self._columns, self._shape, self._chosen = columns, shape, chosen
         self._options, self._path = options, path
-        self._times: LogTimes | None = None
+        self._times: LogClock | None = None
         self._latencies: Floats | None = None
         self.fault: str | None = None
         self.period: str | None = None
@@ -127,7 +127,7 @@ class LogArrivals:
             return 0.0
         return np.where(np.isnan(self._latencies), np.nanmedian(self._latencies), self._latencies)
 
-    def _read_latencies(self, times: LogTimes, reader: TimeReader) -> None:
+    def _read_latencies(self, times: LogClock, reader: TimeReader) -> None:
         name = self._columns.names[times.key]
         self.words = f"`{name}`, {times.words}"
         self._latencies, latency_name = reader.latencies(times) or (None, None)
@@ -139,7 +139,7 @@ class LogArrivals:
                 "latency of a known unit, such as `latency_ms`, is there to take off"
             )
 
-    def _require_one_pass(self, seconds: Floats, times: LogTimes) -> None:
+    def _require_one_pass(self, seconds: Floats, times: LogClock) -> None:
         kept = self._chosen.kept
         place = clock_faults.set_back_at(seconds[kept])
         if place is not None:
@@ -149,6 +149,6 @@ class LogArrivals:
                 "without that hour with --since or --until. If logs were joined, sort their rows"
             )
 
-    def _period_of(self, seconds: Floats, times: LogTimes) -> str:
+    def _period_of(self, seconds: Floats, times: LogClock) -> str:
         ends = np.nanmin(seconds), np.nanmax(seconds)
         return "from {} to {}".format(*(clock_faults.moment_in_words(at, times) for at in ends))

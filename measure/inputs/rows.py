@@ -57,7 +57,7 @@ class Rows:
         for other in others:
             pairs = list(zip(first, other, strict=True))
             for row in (row for row, pair in enumerate(pairs) if None not in pair):
-                raise KVFillError(f"{self.where(row)}: {self.names[key][0]!r} is given twice")
+                raise KVFillError(f"{self.where(row)}: the key {key!r} is given twice")
             first = [one if one is not None else another for one, another in pairs]
         return first
 

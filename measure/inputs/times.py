@@ -30,6 +30,8 @@ MANY_REQUESTS, ABSURD_RATE = 10, 100
 TOKEN_SECONDS, INPUTS_A_TOKEN = (0.002, 1.0), 200
 # A request may last so many seconds, and so many more for each token.
 SLOW_START, SLOW_TOKEN = 10.0, 0.25
+# On a clock that starts at 0, the first request comes within so many mean gaps.
+FIRST_GAPS = 8
 
 
 class TimeFault(KVFillError):
@@ -37,7 +39,7 @@ class TimeFault(KVFillError):
 
 
 @dataclass
-class LogTimes:
+class LogClock:
     key: str
     seconds: Floats  # on the log's own clock; NaN in a row that has none
     words: str  # how they were read
@@ -58,7 +60,7 @@ class TimeReader:
         (self._inputs, self._outputs), self._options = lengths, options
         self.key: str | None = None  # also where its times cannot be used
 
-    def read(self, path: Path) -> LogTimes | None:
+    def read(self, path: Path) -> LogClock | None:
         columns = self._columns
         if self._options.time_field:
             self.key = columns.named(self._options.time_field, path)
@@ -79,7 +81,7 @@ class TimeReader:
     def is_end(self, key: str) -> bool:
         return bool(matching([key], fields.ENDS, anywhere=True))
 
-    def latencies(self, times: LogTimes) -> tuple[Floats, str] | None:
+    def latencies(self, times: LogClock) -> tuple[Floats, str] | None:
         """In seconds, and their field, where the log has them beside a start or an end."""
         columns = self._columns
         if not matching([times.key], f"{fields.STARTS} {fields.ENDS}", anywhere=True):
@@ -106,26 +108,24 @@ class TimeReader:
         return next((unit for unit, each in PER_SECOND.items() if low < pace / each < high), None)
 
     def _could_be_a_duration(self, key: str) -> bool:
-        """Numbers are no clock if the log has dates, or if one request could take any of them."""
-        if not matching([key], fields.TIMES_OR_DURATIONS):
+        """A bare `time` is no arrival if the log has dates, or if it behaves as durations do."""
+        if not matching([key], fields.TIMES_OR_DURATIONS) or self._has_dates(key):
             return False
-        numbers = self._columns.numbers(key, decimal_in)[self._kept]
-        numbers = numbers[np.isfinite(numbers)]
-        if not len(numbers) or _unix_scales(numbers).any():
-            return False
-        unit = self._options.time_unit or unit_in(self._columns.names[key])
-        longest = SLOW_START + SLOW_TOKEN * np.fmax.reduce(self._outputs[self._kept], initial=0)
-        is_short = numbers.min() > 0 and numbers.max() / PER_SECOND[unit or "ms"] < longest
-        return bool(is_short or any(map(self._has_dates, self._columns.find(fields.TIMES))))
+        if any(map(self._has_dates, self._columns.find(fields.TIMES))):
+            return True
+        unit = self._options.time_unit or unit_in(self._columns.names[key]) or "ms"
+        seconds = self._columns.numbers(key, decimal_in) / PER_SECOND[unit]
+        has = self._kept & np.isfinite(seconds)
+        return _are_like_durations(seconds[has], np.nan_to_num(self._outputs[has]))
 
     def _has_dates(self, key: str) -> bool:
         numbers, kinds, _ = self._cells(key, day_first=True)
         return bool((kinds > dates.NUMBER).any() or _unix_scales(numbers).any())
 
-    def _times(self, key: str) -> LogTimes:
+    def _times(self, key: str) -> LogClock:
         numbers, kind, zone = self._parsed(key)
         if kind != dates.NUMBER:
-            return LogTimes(key, numbers, "as dates", True, zone)
+            return LogClock(key, numbers, "as dates", True, zone)
         name, known = self._columns.names[key], numbers[~np.isnan(numbers)]
         given = self._options.time_unit or unit_in(name)
         scales = _unix_scales(known)
@@ -135,7 +135,7 @@ class TimeReader:
                 # Each goes by its own size, as writers differ. One that is no date becomes a stray.
                 numbers[~np.isnan(numbers)] = np.where(scales, known / scales.clip(1), 0)
                 words = f"in {' and '.join(UNIT_WORDS[unit] for unit in units)} since 1970"
-                return LogTimes(key, numbers, words, True, UTC)
+                return LogClock(key, numbers, words, True, UTC)
             if known.max() / PER_SECOND[given] > UNIX_SECONDS[1] or _is_absurd(known, given):
                 raise TimeFault(
                     f"`{name}` makes no sense in {UNIT_WORDS[given]}, and holds dates in "
@@ -143,7 +143,7 @@ class TimeReader:
                 )
         unit = given or self._unit_of_shape(name, known)
         tool = "" if given else f", as {self._shape.name} writes it"
-        return LogTimes(key, numbers / PER_SECOND[unit], f"in {UNIT_WORDS[unit]}{tool}")
+        return LogClock(key, numbers / PER_SECOND[unit], f"in {UNIT_WORDS[unit]}{tool}")
 
     def _unit_of_shape(self, name: str, known: Floats) -> str:
         shape, is_whole = self._shape, not (known % 1).any()
@@ -208,6 +208,18 @@ def _unix_scales(numbers: Floats) -> Floats:
     for each in PER_SECOND.values():
         scales[(numbers > UNIX_SECONDS[0] * each) & (numbers < UNIX_SECONDS[1] * each)] = each
     return scales
+
+
+def _are_like_durations(seconds: Floats, outputs: Floats) -> bool:
+    """One request could take any of them, and they stay clear of 0 or grow with the output."""
+    if len(seconds) < MANY_REQUESTS or seconds.max() > SLOW_START + SLOW_TOKEN * outputs.max():
+        return False
+    if not (seconds.min() > 0 and np.ptp(seconds)):
+        return False
+    if seconds.min() > FIRST_GAPS * np.ptp(seconds) / len(seconds):
+        return True
+    is_unsorted = (np.diff(seconds) < 0).any()
+    return bool(is_unsorted and np.ptp(outputs) and np.corrcoef(seconds, outputs)[0, 1] > 0.8)
 
 
 def _is_absurd(numbers: Floats, unit: str) -> bool:

@@ -77,7 +77,7 @@ def test_no_window_has_more_load_than_the_one_that_is_found(tmp_path_factory, re
 def test_the_order_of_rows_and_a_gap_of_days_change_no_answer(size):
     requests = steady(35, 10, 100, 50)
     plain = size(VirtualPool(ms_per_request=1), requests)
-    requests = [(0, 100, 50), *((time + 3 * 86400, *rest) for time, *rest in requests)]
+    requests = [*steady(1, 20, 100, 50), *((time + 3 * 86400, *rest) for time, *rest in requests)]
     random.Random(0).shuffle(requests)
     late = size(VirtualPool(ms_per_request=1), requests)
     assert late.traffic.window_start_s - 3 * 86400 == pytest.approx(plain.traffic.window_start_s)
@@ -90,11 +90,11 @@ def test_requests_with_equal_times_come_together(size):
     assert kinds(result) == ["short_trace"]
 
 
-def test_times_that_look_rounded_get_a_warning(path_of):
-    requests = steady(5, 30, 100, 50)
+def test_bursts_that_could_be_rounded_times_get_a_warning(path_of):
+    requests = steady(5, 60, 100, 50)
     assert traffic_in(path_of(requests)).caveats == []
-    rounded = traffic_in(path_of([(int(time), *rest) for time, *rest in requests]))
-    assert kinds(rounded) == ["coarse_times"]
+    bursts = traffic_in(path_of([(time // 2 * 2, *rest) for time, *rest in requests]))
+    assert kinds(bursts) == ["coarse_times"]
 
 
 @pytest.mark.parametrize(
