@@ -35,7 +35,6 @@ def tick_of(times: Floats, is_dated: bool) -> float:
         on_a_step = np.abs(gaps / step - np.round(gaps / step)) < 0.01
         if step >= COARSE_SECONDS and on_a_step.mean() > 0.9:
             return step
-    # A short trace with no dates was written by hand, and means what it says.
     if (ticks % 1).any() or len(ticks) < (2 if is_dated else MANY_TICKS):
         return 0.0
     for step in CALENDAR_TICKS:

@@ -25,7 +25,7 @@ from kvfill.measure.prompt_options import PromptOptions
 # Fields that kvfill adds to a file's own.
 ADDED = ROW_OF_TOTALS, TEXT_LENGTH, TEXT_BLOCKS, IS_CHAT = "@total", "@length", "@blocks", "@chat"
 NO_LABEL, NO_NUMBER = -1, -np.inf  # An empty number is NaN.
-MAX_COLUMNS = 1000
+MAX_COLUMNS, MAX_NUMBER_CHARS = 1000, 40
 COUNTS = pattern_of(
     f"{fields.INPUTS} {fields.OUTPUTS} {fields.OUTPUT_LIMITS} {fields.TOTALS}", anywhere=True
 )
@@ -179,6 +179,8 @@ def _compact(key: str, values: list[Any] | Array) -> Array:
     if _is_text(chunk) and COUNTS.fullmatch(key):
         with suppress(pa.ArrowInvalid):
             return chunk.cast(pa.int32())
+    if _is_text(chunk) and fields.is_part(key):  # `reasoning` may be a count, or pages of text.
+        return pc.utf8_slice_codeunits(chunk, 0, MAX_NUMBER_CHARS)
     if _is_text(chunk) and pattern_of(fields.TIMES).fullmatch(key):
         return as_timestamps(chunk)
     return chunk

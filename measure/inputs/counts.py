@@ -235,7 +235,7 @@ class CountReader:
     def _doubt(self, length: _Length, keys: list[str], too_large: set[str]) -> KVFillError:
         main, parts = self._sum(length.keys), self._sum(keys, " and ", "`")
         larger = self._sum([key for key in keys if key in too_large], " and ", "`")
-        hint = f", though {larger} is often the larger" if larger else ""
+        hint = f"; it is often smaller than {larger}" if larger else ""
         return KVFillError(
             f"{self._path}: nothing shows whether `{main}` includes {parts}{hint}. If it leaves "
             f"that out, run {self._command(length, self._sum(length.keys + keys))}. "
@@ -280,6 +280,8 @@ def require_single_requests(
     # Whoever names a field that would have been found anyway has made a choice.
     is_settled = key_of(options.prompt_field or "") in input_keys(columns.names)
     for key in columns.find(shape.totals, fields.REQUEST_COUNTS):
+        if fields.NO_REQUEST_COUNTS.search(key):
+            continue
         several = kept & (columns.numbers(key) > 1)
         if not several.any() or (not shape.totals and (is_settled or key in chosen)):
             continue

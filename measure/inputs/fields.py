@@ -29,13 +29,16 @@ OUTPUTS = (
 )
 OUTPUT_LIMITS = "max_completion_tokens max_tokens"
 TOTALS = "total_tokens total_token_count tokens_total tokens.total usage*.total token_count.total"
-REQUEST_COUNTS = (
-    "num_requests n_requests request_count requests_count requests total_requests api_requests "
-    "num_calls call_count calls invocations count request.n body.n"
+REQUEST_COUNTS = "*requests* *request_count *calls call_count invocations count request.n body.n"
+# A row of one request may say how busy the server was, or how often it called a tool.
+NO_REQUEST_COUNTS = re.compile(
+    r"limit|max|remain|concurr|active|running|waiting|queue|pending|flight|per|tool|search"
+    r"|size|start"
 )
 STARTS = (
     "arrived_at~ arrival_time~ arrival~ start_time~ start_ts~ start_timestamp~ started_at~ "
-    "request_start~ request_start_time~ request_received~ request_received_ts~ received_at~"
+    "request_start~ request_start_time~ request_received~ request_received_ts~ received_at~ "
+    "request_created_at~"
 )
 MOMENTS = "timestamp~ ts~ @timestamp date_time created_at~ created~"
 TIMES_OR_DURATIONS = "request_time~ time~"
@@ -53,7 +56,7 @@ RESPONSE_IDS = (
 )
 MODELS = "model model_id model_name model_permaslug"
 STATUSES = (
-    "status status_code status.code status.status_code response_code http_status http_status_code "
+    "status status_code status.code status.status_code response_code response_status http_status http_status_code "
     "outcome finish_reason level"
 )
 KINDS = "type kind event event_type call_type request_type object operation endpoint path route url"
@@ -63,15 +66,22 @@ SHARING = "hash_ids block_size hash_id_scope delay~ message_mode"
 TIMES = f"{STARTS} {MOMENTS} {TIMES_OR_DURATIONS} {ENDS}"
 # Counts that may be a part of a length, or be meant to be added to it.
 INPUT_PARTS = re.compile(r"cache|prefix|reused|history")
+CONTEXT_PARTS = re.compile(r"(.*\.)?(num|n)?(system|context|shared)(prompt)?(tokens|len|length)")
 OUTPUT_PARTS = re.compile(r"reasoning|thought|thinking")
-COUNTS_TOKENS = re.compile(r"tok|(len|length|count|read|write|creation|cached)\Z")
+COUNTS_TOKENS = re.compile(
+    r"tok|(len|length|count|read|write|creation|cached|hits?"
+    r"|prefix|reasoning|thoughts|thinking)\Z"
+)
 COUNTS_NO_TOKENS = re.compile(r"max|budget|limit|cost|price|usd|percent|(rate|ratio|pct|time)\Z")
 # Anthropic splits `cache_creation_input_tokens` by how long the cache lasts.
 SUBDIVISIONS = "cachecreation.ephemeral"
 
 # Counts of tokens have such plain names that they are taken at any depth. A time, a status or an
 # ID describes the request only at the top, or within one of these.
-NESTS = "usage|usagemetadata|message|response|request|body|attributes|metadata|genai|http|event"
+NESTS = (
+    "usage|usagemetadata|usagedetails|message|response|request|result|body|attributes|metadata|meta"
+    "|metrics|timing|timings|genai|http|event"
+)
 UNIT_WORDS = {
     "s": "s|secs?|seconds",
     "ms": "ms|msec|millis|milliseconds",
@@ -123,6 +133,8 @@ def _depth(key: str) -> tuple[int, str]:
 
 
 def is_part(key: str) -> bool:
+    if CONTEXT_PARTS.fullmatch(key):
+        return not pattern_of(INPUTS, anywhere=True).fullmatch(key)
     is_named_so = INPUT_PARTS.search(key) or OUTPUT_PARTS.search(key)
     counts_tokens = COUNTS_TOKENS.search(key) and not COUNTS_NO_TOKENS.search(key)
     return bool(is_named_so and counts_tokens and SUBDIVISIONS not in key)

@@ -30,7 +30,8 @@ UNREAD = {
 # Not "[1] A footnote", "[Illustration]" or "{{ a template }}". Python's quotes get JSON's error.
 JSON_START = re.compile(r"""\s*(\[\s*)*(\{\s*["'}]|\[\s*(["']|\[\s*\d|[\d\s,]*\]\s*\Z))""")
 COLUMN_NAME = re.compile(r"[^\W\d][\w.-]{0,30}( \w{1,20})?")
-SAMPLE_ROWS = 3
+ENDS_WITH_OBJECT = re.compile(r'^[^{]{0,200}\{\s*"\w+":.*\}\s*$')
+SAMPLE_LINES, SAMPLE_ROWS = 20, 3
 
 
 def format_of(source: Source, options: PromptOptions) -> Format:
@@ -42,18 +43,18 @@ def format_of(source: Source, options: PromptOptions) -> Format:
     named = SUFFIXES.get(source.suffix)
     if named and named not in ("json", "jsonl"):
         return named
-    # People give either of JSON's two suffixes to either kind, and put a title above the lines.
-    lines = re.findall(r"\S.*", source.head)[:SAMPLE_ROWS]
-    types = [_json_type(line) for line in lines]
-    if len(types) > 1 and (types[0] is dict or types[:2] in ([list, list], [str, str])):
+    # People give either of JSON's two suffixes to either kind.
+    lines = re.findall(r"\S.*", source.head)[:SAMPLE_LINES]
+    types = [_json_type(line) for line in lines[:2]]
+    if len(types) > 1 and (types[0] is dict or types in ([list, list], [str, str])):
         return "jsonl"
     is_one_value = source.head.lstrip().startswith("[") or lines[:1] == ["{"]
     if named == "jsonl" and not is_one_value:
         return "jsonl"
     if named or JSON_START.match(source.head):
         return "json"
-    if types[1:] == [dict, dict]:
-        return "jsonl"
+    if 2 * sum(bool(ENDS_WITH_OBJECT.search(line)) for line in lines) > len(lines) > 1:
+        return "jsonl"  # A log is no prose, so its other lines are to be named.
     return _table_format(source, options) or "text"
 
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvfill.errors import KVFillError
+from kvfill.measure.inputs.fields import key_of
 from kvfill.measure.inputs.nested import Placed, is_session
 from kvfill.measure.inputs.rows import fields_of, gives_input
+from kvfill.measure.inputs.shapes import input_keys
 from kvfill.measure.inputs.source import BLOCK_CHARS, MAX_RECORD_CHARS, Source, too_long
 from kvfill.measure.prompt_options import PromptOptions
 from kvfill.text import parse_json, without_repeats
@@ -160,7 +162,11 @@ def _unwrapped(cursor: _Cursor, options: PromptOptions) -> Iterator[Placed]:
                 break
     lists = {key: value for key, value in fields.items() if isinstance(value, list) and value}
     holders = [key for key, value in lists.items() if _gives_input(value[0], options)]
-    if is_record or is_session(fields) or _gives_input(fields, options):
+    # Counts beside a list of records that have their own are that list's totals.
+    logs = [key for key in holders if input_keys([*map(key_of, fields_of([lists[key][0]]))])]
+    if logs and not is_session(fields) and not options.prompt_field:
+        found = streamed + logs
+    elif is_record or is_session(fields) or _gives_input(fields, options):
         found = streamed and [*streamed, *(key for key in fields if gives_input([key], options))]
     else:
         found = streamed + holders or list(lists)

@@ -13,7 +13,7 @@ from kvfill.measure.inputs.dates import date_at
 from kvfill.measure.inputs.rows import Bools
 from kvfill.measure.inputs.selection import Selection
 from kvfill.measure.inputs.shapes import Shape
-from kvfill.measure.inputs.times import LogClock, TimeFault, TimeReader
+from kvfill.measure.inputs.times import HANDWRITTEN_ROWS, LogClock, TimeFault, TimeReader
 from kvfill.measure.inputs.trace_table import Floats, Ints, Lengths
 from kvfill.measure.prompt_options import PromptOptions
 
@@ -84,7 +84,8 @@ class LogArrivals:
             where = self._columns.where(int(untimed.argmax()))
             self.fail(f"{where}: it has no `{name}`, which others have")
             return
-        if self._shape.has_own_times or follows.any():
+        is_handwritten = not times.is_dated and np.count_nonzero(kept) < HANDWRITTEN_ROWS
+        if self._shape.has_own_times or follows.any() or is_handwritten:
             return
         self._chosen.drop(clock_faults.strays_in(seconds, times.is_dated), selection.STRAY)
         if times.is_dated and not times.zone:

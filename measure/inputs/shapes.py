@@ -67,6 +67,14 @@ TOOLS = (
         failures={"level": "error"},
     ),
     Shape(
+        "LangSmith",
+        marks="run_type prompt_tokens",
+        input="prompt_tokens",
+        output="completion_tokens",
+        includes="*",
+        requests={"run_type": "llm"},  # A chain has the sums of the calls within it.
+    ),
+    Shape(
         "Bedrock",
         marks="input.input_token_count",
         input="input.input_token_count",

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import json
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -19,9 +20,17 @@ import pyarrow.parquet
 
 from kvfill.errors import KVFillError
 from kvfill.measure.inputs.columns import ROW_OF_TOTALS, is_read
-from kvfill.measure.inputs.fields import key_of, no_prompt_field
+from kvfill.measure.inputs.fields import NESTS, key_of, no_prompt_field
 from kvfill.measure.inputs.nested import Placed
-from kvfill.measure.inputs.rows import Array, Rows, as_bools, batches_of, gives_input
+from kvfill.measure.inputs.rows import (
+    Array,
+    Rows,
+    as_array,
+    as_bools,
+    batches_of,
+    fields_of,
+    gives_input,
+)
 from kvfill.measure.inputs.shapes import input_keys
 from kvfill.measure.inputs.source import MAX_RECORD_CHARS, Source, too_long
 from kvfill.measure.prompt_options import PromptOptions
@@ -29,6 +38,7 @@ from kvfill.measure.prompt_options import PromptOptions
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 10
 PARQUET_PROMPTS, PARQUET_COUNTS = 64, 8192  # the rows of a batch
+USAGE = re.compile(r"usage(metadata|details)?")
 TOTALS = r"(?i)^\s*((grand[ _]|sub)?totals?|sum):?\s*$"
 
 
@@ -55,7 +65,7 @@ def find_header(
         TableHeader(cells, row, delimiter, False)
         for delimiter in delimiters
         for row, cells in enumerate(first_rows(head, delimiter, MAX_TITLE_ROWS + 1))
-        if gives_input((cell[:200] for cell in cells), options)
+        if _could_give_input([cell[:200] for cell in cells], options)
     ]
     if not found:
         return None
@@ -63,6 +73,12 @@ def find_header(
     rows = _reader(io.StringIO(head), header.delimiter)
     as_written = next(itertools.islice(rows, header.row, None))
     return header._replace(is_padded=as_written[1:] != header.cells[1:])
+
+
+def _could_give_input(names: list[str], options: PromptOptions) -> bool:
+    nest = key_of(options.prompt_field or "").partition(".")[0]
+    is_nested = any(key == nest or USAGE.fullmatch(key) for key in map(key_of, names) if key)
+    return is_nested or gives_input(names, options)
 
 
 def read_csv(
@@ -82,6 +98,7 @@ def read_csv(
             raise KVFillError(f"{source.path}: the column {name!r} is given twice")
     for lines, columns in _Cells(source, header).batches():
         fields = {name: cells for name, cells in zip(names, columns, strict=True) if name}
+        fields |= _within_cells(fields, options)
         is_total = pc.match_substring_regex(columns[0], TOTALS)
         if pc.any(is_total).as_py():
             fields[ROW_OF_TOTALS] = is_total
@@ -90,6 +107,25 @@ def read_csv(
         pairs = zip(columns, header.cells, strict=True)
         is_header = reduce(pc.and_, (pc.equal(cells, name) for cells, name in pairs if name))
         yield rows.take(~(as_bools(is_empty) | as_bools(is_header)))
+
+
+def _within_cells(fields: dict[str, Array], options: PromptOptions) -> dict[str, Array]:
+    """The fields of the objects that an export keeps as JSON in a cell, such as `usage`."""
+    found: dict[str, Array] = {}
+    for name, cells in fields.items():
+        is_named = key_of(options.prompt_field or "").startswith(f"{key_of(name)}.")
+        is_nest = is_named or re.fullmatch(NESTS, key_of(name))
+        if is_nest and pc.any(pc.starts_with(cells, "{")).as_py():
+            objects = [{name: _object_in(cell or "")} for cell in cells.to_pylist()]
+            found |= {key: as_array(values) for key, values in fields_of(objects).items()}
+    return {name: values for name, values in found.items() if name not in fields}
+
+
+def _object_in(cell: str) -> Any:
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        return None
 
 
 def read_tsv(source: Source, options: PromptOptions) -> Iterator[Rows]:

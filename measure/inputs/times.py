@@ -23,6 +23,7 @@ GIVE_UNIT = "give --time-unit s, ms, us or ns"
 # From 2015 to 2050. No number lies between them in two units.
 UNIX_SECONDS, SPREADSHEET_DAYS = (1.42e9, 2.52e9), (42_000, 55_000)
 MOST = 0.9
+END_EVENT = r"(.*[._ -])?(end|ended|finish|finished|complete|completed|done)"
 # A unit that nobody gave is doubted if it makes so many requests come at over so many a second.
 MANY_REQUESTS, ABSURD_RATE = 10, 100
 # A latency's unit is the one that gives a token so many seconds, as no two units can. So many
@@ -32,6 +33,8 @@ TOKEN_SECONDS, INPUTS_A_TOKEN = (0.002, 1.0), 200
 SLOW_START, SLOW_TOKEN = 10.0, 0.25
 # On a clock that starts at 0, the first request comes within so many mean gaps.
 FIRST_GAPS = 8
+# A trace with no dates and fewer rows was written by hand, and means what it says.
+HANDWRITTEN_ROWS = 15
 
 
 class TimeFault(KVFillError):
@@ -79,17 +82,25 @@ class TimeReader:
         return None
 
     def is_end(self, key: str) -> bool:
-        return bool(matching([key], fields.ENDS, anywhere=True))
+        """By its name, or as the time of events that say so, with a latency beside it."""
+        columns = self._columns
+        if matching([key], fields.STARTS) or not columns.find(fields.LATENCIES):
+            return bool(matching([key], fields.ENDS, anywhere=True))
+        kinds = (
+            columns.matches(each, END_EVENT)[self._kept] for each in columns.find(fields.KINDS)
+        )
+        says_so = "creat" not in key and any(each.all() for each in kinds)
+        return says_so or bool(matching([key], fields.ENDS, anywhere=True))
 
     def latencies(self, times: LogClock) -> tuple[Floats, str] | None:
         """In seconds, and their field, where the log has them beside a start or an end."""
         columns = self._columns
-        if not matching([times.key], f"{fields.STARTS} {fields.ENDS}", anywhere=True):
+        if not (self.is_end(times.key) or matching([times.key], fields.STARTS, anywhere=True)):
             return None
         vague = filter(self._could_be_a_duration, columns.find(fields.TIMES_OR_DURATIONS))
         for key in (*columns.find(fields.LATENCIES), *vague):
             numbers = columns.numbers(key, decimal_in)
-            has = self._kept & (numbers >= 0)
+            has = self._kept & (numbers >= 0) & np.isfinite(numbers)
             unit = has.any() and (
                 unit_in(columns.names[key]) or self._unit_of_latency(numbers, has)
             )
@@ -124,6 +135,8 @@ class TimeReader:
 
     def _times(self, key: str) -> LogClock:
         numbers, kind, zone = self._parsed(key)
+        if np.isnan(numbers).all() and self._kept.any():
+            raise TimeFault(f"`{self._columns.names[key]}` is empty")
         if kind != dates.NUMBER:
             return LogClock(key, numbers, "as dates", True, zone)
         name, known = self._columns.names[key], numbers[~np.isnan(numbers)]
@@ -212,7 +225,7 @@ def _unix_scales(numbers: Floats) -> Floats:
 
 def _are_like_durations(seconds: Floats, outputs: Floats) -> bool:
     """One request could take any of them, and they stay clear of 0 or grow with the output."""
-    if len(seconds) < MANY_REQUESTS or seconds.max() > SLOW_START + SLOW_TOKEN * outputs.max():
+    if len(seconds) < HANDWRITTEN_ROWS or seconds.max() > SLOW_START + SLOW_TOKEN * outputs.max():
         return False
     if not (seconds.min() > 0 and np.ptp(seconds)):
         return False

@@ -14,7 +14,7 @@ from kvfill.errors import KVFillError
 from kvfill.measure.inputs import fields
 from kvfill.measure.inputs.columns import IS_CHAT, TEXT_BLOCKS, TEXT_LENGTH, Columns
 from kvfill.measure.inputs.contents import Prompt
-from kvfill.measure.inputs.fields import matching
+from kvfill.measure.inputs.fields import listed, matching
 from kvfill.measure.inputs.files import PromptFile, has_counts
 from kvfill.measure.inputs.mapping import MappedFile, TooFewRequests, mapped
 from kvfill.measure.inputs.nested import Placed
@@ -26,6 +26,7 @@ from kvfill.measure.inputs.turns import TEXT_BLOCK_TOKENS
 
 # Of a data set, only this many are kept and tokenized. A trace is used whole.
 SAMPLE_SIZE = 2048
+REDACTED_CHARS = 300
 SHARING_REQUESTS, SHARING_IDS = 50_000, 2_000_000
 Tokenizer: TypeAlias = Callable[[Sequence[Prompt]], Iterable[list[int]]]
 Say: TypeAlias = Callable[[str], object]
@@ -169,6 +170,13 @@ def _with_lengths(
 ) -> Rows:
     """Of a text, the table keeps its length, and what it shares with the start of another."""
     prompts = list(file.prompts_in(rows))
+    texts = (each.text or str(each.chat) for each in prompts)
+    redacted = sum(len(text) < REDACTED_CHARS and "redacted" in text.lower() for text in texts)
+    if 2 * redacted > len(prompts) and not file.options.prompt_field:
+        raise KVFillError(
+            f"the prompts of {file.path} are redacted, so they do not show their lengths. Name the "
+            f"field that counts their tokens with --prompt-field; it has {listed(rows.fields)}"
+        )
     lengths, blocks = [], []
     for tokens in tokenize(prompts) if tokenize else (each.token_ids or [] for each in prompts):
         lengths.append(len(tokens))

@@ -51,6 +51,8 @@ def test_time_zero_has_the_logs_own_date_and_zone(write):
         {"ts": ..., "time_ms": lambda n: 90_000 + n, "time": lambda n: NOW + n / 2},
         {"ts": lambda n: NOW + n * 3, "start_time": lambda n: NOW + n / 2},
         {"ts": lambda n: (NOW + n / 2) * 1000 ** (n % 3)},
+        {"ts": lambda n: NOW + n * 1.5, "latency_s": lambda n: n, "event": "request_finished"},
+        {"latency_s": lambda n: n, "object": "chat.completion"},
         {"ts": ..., "endTime": lambda n: NOW + n * 1.5, "durationMs": lambda n: 1000 * n},
         {"ts": ..., "finished_at": lambda n: NOW + n * 1.5, "latency": lambda n: n},
         {"ts": ..., "finished_at": lambda n: NOW + n * 1.5, "latency": lambda n: 1000 * n},

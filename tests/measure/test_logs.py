@@ -126,6 +126,31 @@ def test_a_row_that_is_no_request_is_left_out_by_its_reason(row, reason, write):
     assert check(path)["left_out"] == {reason: 1}
 
 
+def test_the_totals_of_a_wrapper_or_of_a_chain_are_no_request(tmp_path, write):
+    wrapper = {"usage": {"prompt_tokens": 10_000}, "data": calls()}
+    (path := tmp_path / "t.json").write_text(json.dumps(wrapper))
+    assert figures(path) == USUAL
+    assert figures(write(calls(run_type="llm") + calls(30, run_type="chain"))) == USUAL
+
+
+def test_usage_as_json_in_a_cell_wins_over_text(tmp_path):
+    usage = json.dumps({"prompt_tokens": 500, "completion_tokens": 100})
+    for more in ({}, {"prompt": "cut"}):
+        rows = calls(prompt_tokens=..., completion_tokens=..., usage=usage, **more)
+        assert figures(write_log(tmp_path / "t.csv", rows)) == USUAL
+
+
+def test_redacted_text_without_counts_is_refused(write):
+    path = write(calls(prompt_tokens=..., prompt="[REDACTED]", n_in=500))
+    assert "'n_in'" in refusal(path)
+    assert figures(path, "--prompt-field", "n_in") == USUAL
+
+
+def test_a_log_with_other_lines_is_not_taken_for_prose(tmp_path):
+    (path := tmp_path / "t.log").write_text("".join(f"INFO {json.dumps(c)}\n" for c in calls()))
+    assert "line 1: not valid JSON" in refusal(path)
+
+
 def test_a_row_of_totals_is_left_out(tmp_path):
     rows = [*calls(), {"ts": "Total", "prompt_tokens": 10_000, "completion_tokens": 2000}]
     assert figures(write_log(tmp_path / "t.csv", rows)) == USUAL
@@ -177,6 +202,9 @@ def plain(**fields):
         ({"context_tokens": 4000}, "context_tokens", [(500, 100), (4000, 100)]),
         ({"cached_tokens": 8000, "total_tokens": 600}, "cached_tokens", [(8500, 100), (500, 100)]),
         ({"total_tokens": 1500}, "total_tokens", [(500, 100)]),
+        ({"reasoning": 70}, "reasoning", [(500, 170), (500, 100)]),
+        ({"system_tokens": 70}, "system_tokens", [(570, 100), (500, 100)]),
+        ({"Total Calls": 12}, "Total Calls", [(500, 100)]),
         ({"request_count": 12}, "request_count", [(500, 100)]),
     ],
     ids=str,
@@ -202,6 +230,7 @@ def test_naming_the_input_leaves_a_doubt_about_the_output(write):
         ({"cached_tokens": 400, "total_tokens": lambda n: 600 + n % 2 * 400}, (700, 100)),
         ({"cache_read_input_tokens": 400, "total_tokens": 600}, (500, 100)),
         ({"cache_read_input_tokens": 8000, "total_tokens": 600}, (8500, 100)),
+        ({"reasoning": "Let me think.", "active_requests": 9, "tool_calls": 3}, (500, 100)),
         ({"input_tokens_details.cached_tokens": 400}, (500, 100)),
         ({"cached_tokens": 0, "requests": 1, "cached": 1, "max_reasoning_tokens": 9}, (500, 100)),
         (
