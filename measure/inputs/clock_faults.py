@@ -8,7 +8,7 @@ from kvfill.errors import KVFillError
 from kvfill.measure.inputs.dates import date_at, seconds_of, time_in
 from kvfill.measure.inputs.rows import Bools
 from kvfill.measure.inputs.times import UNIX_SECONDS, LogClock
-from kvfill.measure.inputs.trace_table import Floats, Ints
+from kvfill.measure.inputs.trace_table import Floats, Ints, Lengths
 from kvfill.measure.prompt_options import PromptOptions
 
 CALENDAR_TICKS = (86_400, 3600, 60, 1)
@@ -45,17 +45,17 @@ def tick_of(times: Floats, is_dated: bool) -> float:
     return 0.0
 
 
-def spread(times: Floats, tick: float, inputs: Floats, outputs: Floats, sessions: Ints) -> Floats:
-    """Each at a random moment of its tick, whatever the order of the rows."""
-    found = times.copy()
-    found[np.lexsort((outputs, inputs, times))] += np.random.default_rng(0).uniform(
-        0, tick, len(times)
-    )
+def spread(times: Floats, tick: float, lengths: Lengths, labels: Ints | None) -> None:
+    """Moves each to a random moment of its tick, whatever the order of the rows. NaN stays."""
+    inputs, outputs = lengths
+    if labels is not None:
+        turns = np.flatnonzero((labels >= 0) & ~np.isnan(times))
+        by_length = turns[np.lexsort((inputs[turns], times[turns], labels[turns]))]
+    order = np.lexsort((outputs, inputs, times))
+    times[order] += np.random.default_rng(0).uniform(0, tick, len(times))
     # Within a tick, a session's turns stay in the order in which its context grew.
-    turns = np.flatnonzero(sessions >= 0)
-    by_length = turns[np.lexsort((inputs[turns], times[turns], sessions[turns]))]
-    found[by_length] = found[turns[np.lexsort((found[turns], sessions[turns]))]]
-    return found
+    if labels is not None:
+        times[by_length] = times[turns[np.lexsort((times[turns], labels[turns]))]]
 
 
 def strays_in(seconds: Floats, is_dated: bool) -> Bools:

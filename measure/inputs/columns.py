@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from kvfill.errors import KVFillError
 from kvfill.measure.inputs import fields
-from kvfill.measure.inputs.dates import as_timestamps
+from kvfill.measure.inputs.dates import compact_times
 from kvfill.measure.inputs.fields import PLACEHOLDERS, key_of, matching, pattern_of, terms_of
 from kvfill.measure.inputs.rows import NESTED, Array, Bools, Rows, as_array, as_bools, as_words
 from kvfill.measure.inputs.shapes import TOOLS, declared_names
@@ -182,7 +182,7 @@ def _compact(key: str, values: list[Any] | Array) -> Array:
     if _is_text(chunk) and fields.is_part(key):  # `reasoning` may be a count, or pages of text.
         return pc.utf8_slice_codeunits(chunk, 0, MAX_NUMBER_CHARS)
     if _is_text(chunk) and pattern_of(fields.TIMES).fullmatch(key):
-        return as_timestamps(chunk)
+        return compact_times(chunk)
     return chunk
 
 

@@ -32,12 +32,12 @@ DAY_AND_TIME = re.compile(
 DAY_FORMATS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%a %d %b %Y")
 
 
-def as_timestamps(texts: Array) -> Array:
-    """As pyarrow's own if all are ISO dates, in the first one's zone; else as they are."""
+def compact_times(texts: Array) -> Array:
+    """As numbers, or as pyarrow's dates in the first one's zone; or else as they are."""
     first = time_in(str(next(iter(texts.drop_null()), "")))
-    if isinstance(first, datetime):
-        with suppress(pa.ArrowInvalid):
-            return texts.cast(pa.timestamp("ns", first.tzinfo))
+    kind = pa.timestamp("ns", first.tzinfo) if isinstance(first, datetime) else pa.float64()
+    with suppress(pa.ArrowInvalid):
+        return texts.cast(kind)
     return texts
 
 

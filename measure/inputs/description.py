@@ -31,11 +31,11 @@ def describe_file(file: PromptFile) -> tuple[FileDescription, list[str]]:
     lines: list[str] = []
     read = read_trace(file, lines.append)
     trace, requests = read.trace, read.trace.requests
-    outputs = requests["output_len"]
+    outputs, is_known = requests["output_len"], requests["output_len"] != UNKNOWN
     found = FileDescription(
         prompts=len(trace),
         mean_input_tokens=None if file.needs_tokenizer else float(requests["prompt_len"].mean()),
-        mean_output_tokens=outputs.mean(where=outputs != UNKNOWN) if trace.has_outputs else None,
+        mean_output_tokens=float(outputs.mean(where=is_known)) if trace.has_outputs else None,
         requests_per_s=trace.requests_per_s(),
         sessions=int(np.count_nonzero(trace.opens_a_session)),
         rows_left_out=sum(read.left_out.counts.values()),

@@ -56,8 +56,8 @@ RESPONSE_IDS = (
 )
 MODELS = "model model_id model_name model_permaslug"
 STATUSES = (
-    "status status_code status.code status.status_code response_code response_status http_status http_status_code "
-    "outcome finish_reason level"
+    "status status_code status.code status.status_code response_code response_status http_status "
+    "http_status_code outcome finish_reason level"
 )
 KINDS = "type kind event event_type call_type request_type object operation endpoint path route url"
 ERRORS = "error errors error_code error_message error_type error.type exception is_error failed"

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvfill.errors import KVFillError
 from kvfill.measure.inputs import clock_faults, selection
-from kvfill.measure.inputs.columns import NO_LABEL, Columns
+from kvfill.measure.inputs.columns import Columns
 from kvfill.measure.inputs.dates import date_at
 from kvfill.measure.inputs.rows import Bools
 from kvfill.measure.inputs.selection import Selection
@@ -92,11 +92,7 @@ class LogArrivals:
             self._require_one_pass(seconds, times)
         self._tick = clock_faults.tick_of(seconds[kept], times.is_dated)
         if self._tick and self._times:
-            sessions = np.full(np.count_nonzero(kept), NO_LABEL) if labels is None else labels[kept]
-            inputs, outputs = (each[kept] for each in lengths)
-            seconds[kept] = clock_faults.spread(
-                seconds[kept], self._tick, inputs, outputs, sessions
-            )
+            clock_faults.spread(seconds, self._tick, lengths, labels)
             self.notices.append(
                 f"Its times are cut to {self._tick:.5g} s, so requests are spread over that."
             )
