@@ -1,8 +1,10 @@
 """How to read a file of prompts."""
 
+from collections.abc import Sequence
+from datetime import datetime
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator
 
 from kvfill.measure.config_types import AnyCase, Flag
 
@@ -20,6 +22,17 @@ FILE_KINDS = "JSON Lines, JSON, CSV, TSV, Parquet or text: a file, a folder or a
 FieldName: TypeAlias = Annotated[str | None, BeforeValidator(lambda name: name or None)]
 
 
+def _condition(text: str) -> str:
+    if not text.partition("=")[0].strip() or "=" not in text:
+        raise ValueError("write it as FIELD=VALUE, such as model=large")
+    return text
+
+
+Condition: TypeAlias = Annotated[str, AfterValidator(_condition)]
+# A date or a number. What either means depends on the log's own clock.
+Moment: TypeAlias = str | float | datetime | None
+
+
 class PromptOptions(BaseModel):
     """Shared by the config of each measurement that takes prompts."""
 
@@ -32,14 +45,16 @@ class PromptOptions(BaseModel):
         FieldName,
         Flag(
             "NAME",
-            "the key or column that holds the prompt or its length, such as usage.prompt_tokens "
-            "(default: a well-known one)",
+            "the key or column that holds the prompt or its length, such as usage.prompt_tokens, "
+            "or a sum, A+B (default: a well-known one)",
         ),
     ] = None
     output_field: Annotated[
         FieldName,
         Flag(
-            "NAME", "the key or column that holds the output's length (default: a well-known one)"
+            "NAME",
+            "the key or column that holds the output's length, or a sum, A+B "
+            "(default: a well-known one)",
         ),
     ] = None
     time_field: Annotated[
@@ -51,7 +66,30 @@ class PromptOptions(BaseModel):
         AnyCase,
         Flag("s|ms|us|ns", "the unit of the arrival times (default: as the file shows it)"),
     ] = None
+    session_field: Annotated[
+        FieldName,
+        Flag(
+            "NAME", "the key or column that names a request's session (default: a well-known one)"
+        ),
+    ] = None
+    only: Annotated[
+        Sequence[Condition],
+        Flag(
+            "FIELD=VALUE",
+            "keep only the rows with this value, or with any for `*`; it may be repeated",
+            repeats=True,
+        ),
+    ] = ()
+    since: Annotated[
+        Moment,
+        Flag("TIME", "keep the requests from this date on; in a log with no dates, these seconds"),
+    ] = None
+    until: Annotated[Moment, Flag("TIME", "keep the requests before this time")] = None
     all_turns: Annotated[
         bool,
         Flag(None, "read a ShareGPT conversation as a whole chat, not only its first question"),
     ] = False
+
+    @property
+    def has_period(self) -> bool:
+        return self.since is not None or self.until is not None

@@ -17,7 +17,7 @@ from kvfill.measure.engines.tokenizer import whole_prompts
 from kvfill.measure.fills.caveats import FillKind
 from kvfill.measure.fills.choice import fill_of, for_batch
 from kvfill.measure.fills.fill import Fill
-from kvfill.measure.inputs.records import Entry
+from kvfill.measure.inputs.contents import Prompt
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import Provenance, Sampling
 
@@ -67,7 +67,7 @@ class OwnEngine:
             if flags.model_config.is_moe:
                 yield features.EXPERT_COUNTS
 
-    def tokenize(self, entries: Sequence[Entry]) -> Iterator[list[int]]:
+    def tokenize(self, entries: Sequence[Prompt]) -> Iterator[list[int]]:
         return whole_prompts(self.flags, entries)
 
     def open(self, largest_batch: int) -> AbstractContextManager[Opened]:

@@ -12,6 +12,10 @@ class SizeKind(Kind):
         "The trace's requests arrive within {span:.3g} s, and one decodes for {life:.3g} s at the "
         "target, so it was sized as one burst. If such traffic goes on, give its --rate."
     )
+    COARSE_TIMES = (
+        "The trace's requests come in groups with equal times, {seconds:.2g} s apart, and are sent "
+        "so. If its log only rounded the times, the real traffic is smoother and easier to hold."
+    )
     UNSTEADY_TRIALS = (
         "The last trial of the answer took {ms:.3g} ms for a token where {forecast:.3g} were "
         "forecast. The server's pace is not steady, so another run could give another answer."

@@ -9,10 +9,10 @@ from kvfill.errors import KVFillError
 from kvfill.measure.backend import SEARCHED_BATCH, TrafficBackend
 from kvfill.measure.deployments.choice import deployment_of
 from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.inputs.trace import read_requests_of
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.sizing.calibration import STEPS
 from kvfill.measure.sizing.config import SizeConfig
-from kvfill.measure.sizing.reading import read_requests_of
 from kvfill.measure.sizing.result import SizeProvenance, SizeResult
 from kvfill.measure.sizing.sizer import Sizer
 from kvfill.measure.sizing.traffic import Traffic, log_of
@@ -38,7 +38,7 @@ def sizer_of(config: SizeConfig, on_progress: OnProgress) -> Iterator[Sizer]:
     # A trace needs no tokenizer, so its faults show before vLLM is imported or a server is asked.
     deployment = None if file.is_trace else deployment_of(config, on_progress, for_traffic=True)
     tokenize = deployment.tokenize if deployment else None
-    log = log_of(read_requests_of(file, config, tokenize, say), config)
+    log = log_of(read_requests_of(file, tokenize, say, config.rate, config.output_len), config)
     traffic = Traffic(log, config)
     deployment = deployment or deployment_of(config, on_progress, for_traffic=True)
     largest_batch = min(traffic.summary.peak_requests, SEARCHED_BATCH)

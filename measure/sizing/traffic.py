@@ -28,6 +28,7 @@ SHORTFALL, BURST_SECONDS = 0.05, 10.0
 LONGEST_WARM_UP_OF_SESSIONS = 3600.0
 # A long trace is simulated in parts of about so many requests.
 PART_REQUESTS = 200_000
+MANY_TICKS, COARSE_SECONDS = 10, 0.5
 
 
 class Log(NamedTuple):
@@ -42,9 +43,7 @@ class Log(NamedTuple):
 def log_of(trace: Trace, config: SizeConfig) -> Log:
     arrivals, prefixes = timing.arrivals_of(trace)
     arrivals = _decoding(timing.in_order(arrivals, config.max_tpot_ms / 1000))
-    return Log(
-        trace.name, arrivals, prefixes, None if config.rate else getattr(trace, "began_at", None)
-    )
+    return Log(trace.name, arrivals, prefixes, None if config.rate else trace.began_at)
 
 
 class Traffic:
@@ -140,6 +139,9 @@ class Traffic:
 
     def _as_logged(self, arrivals: Arrivals) -> tuple[Arrivals, float]:
         period, life = timing.period_of(arrivals), arrivals["output_len"].mean() * self.pace
+        tick = _rounded_to(arrivals["time"][:PART_REQUESTS])
+        if tick:
+            self.caveats.append(SizeKind.COARSE_TIMES(seconds=tick))
         if period >= BURST_SECONDS and self._is_short(arrivals, period):
             self._repeats = not timing.sessions_begin_together(arrivals)
         if self._repeats:
@@ -169,6 +171,15 @@ def _decoding(arrivals: Arrivals) -> Arrivals:
     if not np.isnan(arrivals["delay"]).all():
         arrivals["delay"][timing.previous_turns(arrivals) == NO_TURN] = np.nan
     return arrivals
+
+
+def _rounded_to(times: Floats) -> float | None:
+    """The step of a clock that is so coarse that most requests come together with another."""
+    ticks = np.unique(times)
+    if not MANY_TICKS <= len(ticks) < len(times) / 2:
+        return None
+    step = float(np.median(np.diff(ticks)))
+    return step if step >= COARSE_SECONDS else None
 
 
 def _longest_run_of_turns(arrivals: Arrivals) -> float:

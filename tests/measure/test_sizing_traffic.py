@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kvfill.errors import KVFillError
+from kvfill.measure.sizing.report import size_report
 from tests.support.pools import VirtualPool, size, steady
 
 DATA = Path(__file__).parents[1] / "data/prompts"
@@ -22,7 +23,7 @@ def kinds(result):
 def test_the_order_of_rows_and_a_gap_of_days_change_no_answer(size):
     requests = steady(35, 10, 100, 50)
     plain = size(VirtualPool(ms_per_request=1), requests)
-    requests = [(0, 100, 50), *((time + 3 * 86400, *rest) for time, *rest in requests)]
+    requests = [*steady(1, 20, 100, 50), *((time + 3 * 86400, *rest) for time, *rest in requests)]
     random.Random(0).shuffle(requests)
     late = size(VirtualPool(ms_per_request=1), requests)
     assert late.traffic.window_start_s - 3 * 86400 == pytest.approx(plain.traffic.window_start_s)
@@ -149,3 +150,13 @@ def test_new_sessions_share_what_the_traces_sessions_share_and_no_more(size):
     assert result.trials[-1].traffic_multiple > 5
     assert len({tuple(prompt[:512]) for prompt in prompts}) == 1
     assert max(Counter(tuple(prompt[:1024]) for prompt in prompts).values()) == 2
+
+
+def test_bursts_that_could_be_rounded_times_get_a_warning(size):
+    bursts = [(time // 2 * 2, *rest) for time, *rest in steady(5, 60, 100, 50)]
+    assert kinds(size(VirtualPool(), bursts, replicas=1)) == ["coarse_times"]
+
+
+def test_times_are_the_logs_own_dates(size):
+    result = size(VirtualPool(40, 2), LOGS / "two-peaks.csv", max_tpot_ms=100, window=60)
+    assert "in the minute from 2026-12-14 07:0" in " ".join(size_report(result).notes)
