@@ -16,13 +16,14 @@ PREFIX = np.dtype(
     [
         ("parent", np.int32),  # the next shorter one
         ("tokens", np.int32),  # from the start of the prompt
+        ("is_shared", np.bool_),  # by several requests
         ("is_common", np.bool_),  # Several sessions begin with it, so new ones would too.
     ]
 )
 
 
 def prefixes_of(trace: Trace) -> tuple[Prefixes, NDArray[np.int32] | int]:
-    """The tree, by the block IDs, and each request's longest prefix in it."""
+    """The tree, by the block IDs, and the longest prefix that each request shares with another."""
     requests = trace.requests
     if not (trace.block_size and requests["num_ids"].any()):
         return np.zeros(0, PREFIX), NO_PREFIX
@@ -33,13 +34,17 @@ def prefixes_of(trace: Trace) -> tuple[Prefixes, NDArray[np.int32] | int]:
     grow = _grow if whole_blocks.sum() < MANY_BLOCKS else _compiled_grow()
     tree = tree[: grow(tree, leaves, rows, trace.block_ids)].copy()
     tree["tokens"] *= trace.block_size
-    return tree, leaves
+    if not len(tree):
+        return tree, NO_PREFIX
+    # What only one request has needs no keeping track of.
+    is_its_own = (leaves != NO_PREFIX) & ~tree["is_shared"][leaves]
+    return tree, np.where(is_its_own, tree["parent"][leaves], leaves)
 
 
 def prefixes_held(tree: Prefixes, prefix: int, copy: int) -> Iterator[tuple[tuple[int, int], int]]:
     """What tells each prefix of a request from all others, and its tokens; the longest first."""
     while prefix != NO_PREFIX:
-        parent, tokens, is_common = tree[prefix].tolist()
+        parent, tokens, _, is_common = tree[prefix].tolist()
         yield (prefix, 0 if is_common else copy), tokens
         prefix = parent
 
@@ -79,6 +84,7 @@ def _grow(tree: Any, leaves: Any, rows: Any, ids: Any) -> int:
                 children[key] = size
                 children[size, np.int64(ids[its_first + depth])] = node
                 node, size = size, size + 1
+            tree[node]["is_shared"] = True
             tree[node]["is_common"] |= session != its_session
             above = node
         leaves[row] = max(above, NO_PREFIX)
