@@ -18,11 +18,12 @@ from kvfill.measure.engines.serve_flags import parse_serve_flags
 from kvfill.measure.results.models import Model
 from kvfill.measure.sweep.csv import COLUMNS
 from scripts.make_reference import reference
+from tests.support.manual import shell_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 EVERYTHING = "\n".join(PAGES.values())
-SHELL = "\n".join(re.findall(r"```sh\n(.*?)```", EVERYTHING, re.S)).replace("\\\n", " ")
+SHELL = shell_of(EVERYTHING)
 CONFIGS = re.findall(r"--kv-transfer-config '(.*?)'", SHELL, re.S)
 COMMANDS = re.findall(r"^kvfill (.*)", SHELL, re.M)
 
@@ -45,7 +46,7 @@ def test_each_command_is_valid(command, monkeypatch, tmp_path):
     Path("configs.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGES["choosing.md"], re.S)[1])
     (Path() / "examples").symlink_to(ROOT / "examples")
     shutil.copy(ROOT / "examples/trace.jsonl", ".")
-    for name in ("before.json", "after.json"):
+    for name in ("before.json", "after.json", "tp4.json"):
         shutil.copy(ROOT / "tests/data/release-0.1.0/bench.json", name)
     arguments = shlex.split(command, comments=True)
     args, unknown = parse(build_parser(), arguments)
@@ -67,7 +68,7 @@ def test_each_command_is_valid(command, monkeypatch, tmp_path):
 
 def test_the_reference_is_what_the_code_gives():
     assert PAGES["reference.md"] == reference(), "run `python scripts/make_reference.py`"
-    assert '| `on_miss` | `"tile"` |' in reference()
+    assert '| `on_miss` | `"stitch"` |' in reference()
     assert "| `--max-tpot-ms X` |" in reference()
     assert "| `slow_front_end` | The server's front end is the limit at *points*" in reference()
 

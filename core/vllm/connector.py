@@ -102,7 +102,9 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
             on_workers(executor, lambda _: find_connector().fill_from(settings, manifest))
             self._scheduler = self._new_scheduler(replace(config, strategy=Real(options, starter)))
         except Exception as error:
-            raise self.no_real_kv(error) from error
+            failure = self.no_real_kv(error)
+            yield from self.requests.let_front_ends_start()
+            raise failure from error
         self._scheduler.bind(self._kv_cache_manager)
         for request in self.requests.core.scheduler.requests.values():
             if not self.requests.owns(request.request_id):

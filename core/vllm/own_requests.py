@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import time
 import traceback
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
     from vllm.v1.worker.worker_base import WorkerBase
 
+FRONT_END_START_S = 5
 Value = TypeVar("Value")
 # It yields to let the engine step, each time with how far it is: its task, a count and a total.
 Task: TypeAlias = Generator[tuple[str, int, int], None, Value]
@@ -57,6 +59,7 @@ class OwnRequests:
         self.progress = "", 0, 0
         self.result: Any = None  # of the last task
         self._task: Task[Any] | None = None
+        self._first_step_at: float | None = None
         # No client can guess it, and so take a request's name or read its cached blocks.
         self._prefix = f"kvfill-{secrets.token_hex(8)}-"
         self.count = 0  # of its requests so far
@@ -70,7 +73,7 @@ class OwnRequests:
 
     def start(self, task: Task[Any]) -> None:
         """It begins after the engine's next step."""
-        self._task = task
+        self._task, self._first_step_at = task, None
         self._stop_listening = compat.after_each_step(self._scheduler, self._advance)
 
     def generate(
@@ -91,6 +94,12 @@ class OwnRequests:
                 raise EngineError(f"the engine ended a request early: {request.status.name}")
         return [list(request.all_token_ids) for request in requests]
 
+    def let_front_ends_start(self) -> Task[None]:
+        """One waits for ever if the engine ends before it has answered its first calls."""
+        while time.monotonic() < (self._first_step_at or 0) + FRONT_END_START_S:
+            time.sleep(0.01)
+            yield self.progress
+
     def _advance(self, outputs: dict[int, Any]) -> None:
         for client, each in list(outputs.items()):
             each.scheduler_stats = None  # Its counts are of our requests too.
@@ -101,6 +110,7 @@ class OwnRequests:
             if not (each.outputs or each.finished_requests):
                 del outputs[client]
         assert self._task is not None
+        self._first_step_at = self._first_step_at or time.monotonic()
         try:
             self.progress = next(self._task)
         except StopIteration as done:

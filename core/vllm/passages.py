@@ -29,14 +29,12 @@ def write_passages(
     tokenizer, tokens = cached_tokenizer_from_config(model), min(tokens, model.max_model_len)
     generation_config, asked = model.try_get_generation_config(), []
     for number in numbers:
-        if tokenizer is None:
-            opening = (
-                np.random.default_rng(number)
-                .integers(model.get_vocab_size(), size=OPENING_TOKENS)
-                .tolist()
-            )
-        else:
-            opening = list(tokenizer.encode(OPENINGS[number % len(OPENINGS)]))
+        # For a folder with no tokenizer's files, transformers may build one that encodes nothing.
+        text = OPENINGS[number % len(OPENINGS)]
+        opening = [] if tokenizer is None else list(tokenizer.encode(text))
+        if not opening:
+            generator = np.random.default_rng(number)
+            opening = generator.integers(model.get_vocab_size(), size=OPENING_TOKENS).tolist()
         opening = opening[: max(1, tokens // 2)]
         rest = tokens - len(opening)
         params = SamplingParams(

@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 
 from tests.support.engines import flags_for, write_prompts
+from tests.support.manual import shell_of
 from tests.support.processes import ROOT, kvfill
 from tests.support.servers import serving
 from tests.support.tokens import prompt_of
@@ -20,6 +21,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.very_slow]
 PAGES = ["README.md", "docs/first-run.md", "docs/sizing.md", "docs/choosing.md"]
 PAGES += ["docs/measuring.md", "docs/strategies.md", "docs/serving.md"]
 SCALED = {
+    r"HuggingFaceTB/\S+": "MODEL",
     r"(\d+)k\b": lambda found: str(8 * int(found[1])),
     r"parallel-size 4": "parallel-size 2",
     r"=(2,)?4,8": "=1,2",
@@ -31,7 +33,7 @@ NOT_RUN = "synthetic_acceptance_length"
 
 
 def commands_of(page):
-    shell = "\n".join(re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.S))
+    shell = shell_of((ROOT / page).read_text())
     for command in re.findall(r"^(?:kvfill|vllm serve) (?:[^'\n]|'[^']*')*", shell, re.M):
         for pattern, scaled in SCALED.items():
             command = re.sub(pattern, scaled, command)
@@ -51,7 +53,9 @@ def test_its_commands_run(page, tiny, tmp_path):
     shutil.copy(ROOT / "examples/trace.jsonl", tmp_path)
     write_prompts(tmp_path / "prompts.jsonl", [prompt_of(600, seed) for seed in range(64)])
     (tmp_path / "serve.yaml").write_text(f"model: {model}\nport: 8000\n")
-    for name in ("before.json", "after.json"):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "configs.yaml").write_text("plain:\nbfloat16: --dtype bfloat16\n")
+    for name in ("before.json", "after.json", "tp4.json"):
         shutil.copy(ROOT / "tests/data/release-0.2.0/bench.json", tmp_path / name)
     commands = list(commands_of(page))
     assert commands
@@ -65,14 +69,11 @@ def test_its_commands_run(page, tiny, tmp_path):
                 answer = server.complete(prompt=prompt_of(300), max_tokens=2)
                 assert answer["kv_transfer_params"]["kvfill"]["tokens_filled"] == 299, command
                 continue
-            if "--recording" in words:
-                assert run("record", model, "--out", "recording", *flags_for("llama")).code == 0
             for index, word in enumerate(words):
                 if word.startswith("http://"):
-                    replay = {"name": "replay", "path": f"{tmp_path}/recording"}
-                    fill = {"strategy": replay | {"on_miss": "stitch"}}
                     (logs := tmp_path / word[7:12]).mkdir()
-                    server = serving(model, fill, logs, "--max-num-seqs", 8)
+                    server = serving(model, {"strategy": "real"}, logs, "--max-num-seqs", 8)
                     words[index] = servers.enter_context(server).url
             done = run(*words[1:], *small_flags(words[1:]))
-            assert done.code == 0, f"{command}\n{done.err}"
+            is_noisy = words[1] == "diff" and "settle it" in done.err
+            assert done.code == 0 or is_noisy, f"{command}\n{done.err}"

@@ -44,7 +44,8 @@ def assert_stitches(server):
 
 
 def test_the_connectors_name_and_role_are_enough_and_the_keys_are_those_of_record(tiny, tmp_path):
-    with serving(tiny("moe"), {}, tmp_path, KVFILL_CACHE=str(tmp_path / "cache")) as server:
+    cache = str(tmp_path / "cache")
+    with serving(tiny("moe"), {}, tmp_path, "--skip-tokenizer-init", KVFILL_CACHE=cache) as server:
         assert_stitches(server)
         metrics = server.metrics()
         assert (metrics["request_success"], metrics["generation_tokens"]) == (1, 2)
@@ -73,9 +74,9 @@ def test_the_connectors_name_and_role_are_enough_and_the_keys_are_those_of_recor
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        pytest.param("moe", "", marks=pytest.mark.latest_only),
-        ("moe", "-pp 2"),
-        ("mamba2-hybrid", "--enable-prefix-caching"),
+        # The CPU build's pipeline stages work only when they are traced.
+        pytest.param("moe", "-pp 2", marks=pytest.mark.latest_only),
+        ("mamba2-hybrid", "--enable-prefix-caching --skip-tokenizer-init"),
         pytest.param(
             "moe",
             "-dp 2 --enable-expert-parallel",
@@ -120,7 +121,7 @@ def test_with_eagle3_the_drafters_layer_is_in_the_starter(tiny, tmp_path):
 
 @pytest.mark.parametrize("name", ["moe", "mla"])
 def test_workers_need_share_no_folder_and_the_next_start_is_quick(name, tiny, tmp_path):
-    flags = *QUIRKS, "-tp", "2", *flags_for(name)[-4:]
+    flags = *QUIRKS, "-tp", "2", "--skip-tokenizer-init", *flags_for(name)[-4:]
     for is_first in (True, False)[: 1 + (name == "moe")]:
         with serving(tiny(name), SMALL, tmp_path, *flags, CACHE_OF_EACH=str(tmp_path)) as server:
             assert_stitches(server)
@@ -148,13 +149,13 @@ def test_a_kill_in_the_middle_leaves_nothing_in_the_way(tiny, tmp_path):
 
 
 def test_a_server_that_cannot_make_it_says_why_and_serves_nothing(tiny, tmp_path):
-    with (
-        pytest.raises((AssertionError, OSError, HTTPException)),
-        serving(
-            tiny("moe"), SMALL, tmp_path, *QUIRKS, FAILS_AT_PROMPT="2", KVFILL_CACHE=str(tmp_path)
-        ) as server,
+    quirks = {"FAILS_AT_PROMPT": "1", "KVFILL_CACHE": str(tmp_path)}
+    with (  # noqa: PT012
+        pytest.raises((AssertionError, OSError, HTTPException)) as refusal,
+        serving(tiny("moe"), SMALL, tmp_path, *QUIRKS, **quirks) as server,
     ):
         receipt_of(server)
+    assert refusal.type is not TimeoutError
     said = Path(tmp_path / "server.log").read_text()
     assert "real KV could not be made: No space left on device" in said
     assert '"strategy": "random"' in said

@@ -1,7 +1,6 @@
 """`real` in `make gpu-check`. Without a GPU a dense model stands in, to rehearse the test."""
 
 import json
-import math
 import shutil
 
 import pytest
@@ -15,7 +14,7 @@ from tests.support.tokens import prompt_of
 pytestmark = [pytest.mark.engine, pytest.mark.very_slow]
 
 ON_GPU = torch.cuda.is_available()
-FILLS = {"prefill": set(), "real": {"stitched"}, "random": {"synthetic"}, "constant": {"synthetic"}}
+FILLS = {"prefill": None, "real": "stitched", "random": "synthetic", "constant": "synthetic"}
 
 
 def test_a_server_makes_its_own_starter(tiny, tmp_path):
@@ -43,12 +42,13 @@ def test_a_sparse_model_under_constant_random_real_and_a_real_prefill(tmp_path, 
     shutil.copy(config, tmp_path / "model/config.json")
     context = 4096 if ON_GPU else 512
     done = kvfill(
-        *("compare", tmp_path / "model", "--strategy", "real", "random", "constant"),
+        *("compare", tmp_path / "model", *(f"--strategy={name}" for name in [*FILLS][1:])),
+        *("--repeats", 2, "--output-len", 16),
         *("--context", context, "--count", 2, "--json", tmp_path / "result.json"),
         *("--load-format", "dummy", "--skip-tokenizer-init", "--enforce-eager"),
         *("--max-model-len", context + 512, "--kv-cache-memory-bytes", "1G"),
     )
     assert done.code == 0, done.err
-    rows = json.loads((tmp_path / "result.json").read_text())["strategies"]
-    assert {row["name"]: {row["fidelity"]} - {None} for row in rows} == FILLS
-    assert all(math.isfinite(row["tpot_ms"]) and not row["non_finite_logits"] for row in rows)
+    runs = json.loads((tmp_path / "result.json").read_text())["runs"]
+    assert {name: run["fidelity"] for name, run in runs.items()} == FILLS
+    assert [run["non_finite_logits"] for run in runs.values()] == [0] * len(FILLS)

@@ -38,7 +38,9 @@ def shape_of(content):
         return {()}
     items = content.items() if isinstance(content, dict) else (("[]", item) for item in content)
     # Whether a run has anything to warn of depends on its noise.
-    items = ((key, None if key in ("warnings", "caveats") else value) for key, value in items)
+    # A strategy's description has its own options, and `real` was once described as a `replay`.
+    opaque = "warnings", "caveats", "strategy"
+    items = ((key, None if key in opaque else value) for key, value in items)
     return {(key, *path) for key, value in items for path in shape_of(value)}
 
 
