@@ -16,7 +16,7 @@ from kvfill.measure.sweep.job import run_bench
 from kvfill.plugins import Recording
 from tests.support import drafters
 from tests.support.engines import flags_for
-from tests.support.installed import INTERPRETED
+from tests.support.installed import INTERPRETED, LATEST
 from tests.support.processes import kvfill
 from tests.support.servers import serving
 from tests.support.tokens import prompt_of
@@ -76,7 +76,7 @@ def test_the_connectors_name_and_role_are_enough_and_the_keys_are_those_of_recor
     [
         # The CPU build's pipeline stages work only when they are traced.
         pytest.param("moe", "-pp 2", marks=pytest.mark.latest_only),
-        ("mamba2-hybrid", "--enable-prefix-caching --skip-tokenizer-init"),
+        ("mamba2-hybrid", "--skip-tokenizer-init" + " --enable-prefix-caching" * LATEST),
         pytest.param(
             "moe",
             "-dp 2 --enable-expert-parallel",
