@@ -38,12 +38,12 @@ def write(path, start, block, end):
 
 
 def take(path, count):
-    """Prints the seconds of the reading alone, and the whole process's peak memory."""
+    """Prints the processor's seconds for the reading alone, and the whole process's peak memory."""
     resource.setrlimit(resource.RLIMIT_AS, (CAP_BYTES, CAP_BYTES))
-    started = time.perf_counter()
-    entries = read_prompt_file(Path(path), count=count).entries
-    assert sum(1 for _ in itertools.islice(entries, count)) == count
-    print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+    started = time.process_time()
+    prompts = read_prompt_file(Path(path), count=count).prompts()
+    assert sum(1 for _ in itertools.islice(prompts, count)) == count
+    print(time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
 
 
 def run(path, count):
@@ -53,7 +53,7 @@ def run(path, count):
 
 
 def main():
-    counts = " | ".join(f"{count:,} prompts s" for count in COUNTS[1:])
+    counts = " | ".join(f"{count:,} prompts, processor s" for count in COUNTS[1:])
     print(f"| 1,000 MiB of | first prompt, with Python's start s | {counts} | ratio | peak MiB |")
     print("|---" * 6 + "|")
     for name, parts in FILES.items():

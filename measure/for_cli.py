@@ -8,8 +8,8 @@ from kvfill.measure.engines.features import FEATURES
 from kvfill.measure.engines.process.signals import Terminated, raising_on_termination
 from kvfill.measure.engines.recipe_connector import is_ours
 from kvfill.measure.fills.caveats import FillKind
+from kvfill.measure.inputs.description import describe_file
 from kvfill.measure.inputs.files import read_prompt_file
-from kvfill.measure.inputs.trace import describe_file
 from kvfill.measure.prompt_options import FILE_KINDS, PromptOptions
 from kvfill.measure.results.difference import DiffResult
 from kvfill.measure.results.layout import Report, Table

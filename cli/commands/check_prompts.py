@@ -5,7 +5,6 @@ import sys
 from argparse import Namespace
 
 from kvfill.cli.flags import config_from
-from kvfill.errors import KVFillError
 from kvfill.measure.for_cli import PromptOptions, describe_file, read_prompt_file
 from kvfill.text import one_line
 
@@ -13,11 +12,7 @@ from kvfill.text import one_line
 def check_prompts(args: Namespace) -> None:
     file = read_prompt_file(args.prompts, config_from(args, PromptOptions))
     found, lines = describe_file(file)
-    if args.time_field and file.clock.question:
-        raise KVFillError(f"{file.path}: {file.clock.question}")
+    words = "\n".join(map(one_line, lines))
     if args.json:
         print(json.dumps({"format": file.format, **found._asdict()}))
-        if file.clock.question:
-            print(one_line(f"kvfill: {file.clock.question}"), file=sys.stderr)
-    else:
-        print("\n".join(map(one_line, lines)))
+    print(words, file=sys.stderr if args.json else sys.stdout)

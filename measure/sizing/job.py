@@ -9,13 +9,14 @@ from kvfill.errors import KVFillError
 from kvfill.measure.backend import SEARCHED_BATCH, TrafficBackend
 from kvfill.measure.deployments.choice import deployment_of
 from kvfill.measure.inputs.files import read_prompt_file
+from kvfill.measure.inputs.trace import read_requests_of
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.sizing.calibration import OUTPUT_LEN
 from kvfill.measure.sizing.config import SizeConfig
 from kvfill.measure.sizing.report import window_in_words
 from kvfill.measure.sizing.result import SizeProvenance, SizeResult
 from kvfill.measure.sizing.sizer import Sizer
-from kvfill.measure.sizing.traffic import Traffic, read_requests_of
+from kvfill.measure.sizing.traffic import Traffic
 
 SETTINGS = {"max_tpot_ms", "percentile", "rate", "window", "price_per_gpu_hour"}
 
@@ -33,7 +34,8 @@ def sizer_of(config: SizeConfig, on_progress: OnProgress) -> Iterator[Sizer]:
     file = read_prompt_file(Path(config.prompts), config, config.count)
     # A trace needs no tokenizer, so its faults show before vLLM is imported or a server is asked.
     deployment = None if file.is_trace else deployment_of(config, on_progress, for_traffic=True)
-    trace = read_requests_of(file, config, deployment.tokenize if deployment else None, say)
+    tokenize = deployment.tokenize if deployment else None
+    trace = read_requests_of(file, tokenize, say, config.rate, config.output_len)
     traffic = Traffic(trace, config)
     deployment = deployment or deployment_of(config, on_progress, for_traffic=True)
     largest_batch = min(traffic.summary.peak_requests, SEARCHED_BATCH)
