@@ -62,7 +62,7 @@ def measured(
 
 def _varied(text: str) -> tuple[str, list[str]]:
     flag, equals, values = (part.strip() for part in text.partition("="))
-    if not (equals and values and re.fullmatch(r"-{0,2}[A-Za-z][\w.-]*", flag)):
+    if not (equals and re.fullmatch(r"-{0,2}[A-Za-z][\w.-]*", flag)):
         raise ArgumentTypeError(f"{text!r} is not a flag and its values, such as block-size=16,32")
     if re.search(r"[{\[]", values):
         raise ArgumentTypeError(f"JSON has commas of its own, so vary {flag} with --configs FILE")

@@ -18,6 +18,7 @@ BASICS = ("torch", "kvfill.errors", "kvfill.files", "kvfill.log")
 CORE = (*BASICS, "numpy", "pydantic", "kvfill.plugins", "kvfill.core")
 MEASURE = (*BASICS[1:], "kvfill.text", "kvfill.measure", "numpy", "pydantic")
 JOBS = (*MEASURE, "kvfill.core", "kvfill.plugins", "kvfill.strategies")
+PACKAGE = ("kvfill", "kvfill.__version__", "kvfill.CONNECTOR_NAMES")
 PAGE_FORMAT = [f"core/cache/{name}.py" for name in ("numbers", "codec", "page_format")]
 
 
@@ -29,7 +30,7 @@ RECORDING = (*BASICS, "kvfill.text", *map(module_of, PAGE_FORMAT), "kvfill.core.
 # The first folder that holds a file decides what it may import.
 ALLOWED = {
     "core/writer": (*BASICS, "numpy", "numba", "llvmlite", "triton", "kvfill.core.writer"),
-    "core/starter": (*CORE, "kvfill.strategies", "platformdirs"),
+    "core/starter": (*CORE, "kvfill.text", "platformdirs"),
     "core/vllm": (*CORE, "kvfill.text", "vllm", "prometheus_client", "huggingface_hub"),
     # What a recording is made of lies below the contract, whose reader uses it.
     **dict.fromkeys(PAGE_FORMAT, ("torch", "pydantic", *map(module_of, PAGE_FORMAT))),
@@ -38,12 +39,12 @@ ALLOWED = {
     "plugins": (*RECORDING, "numpy", "pydantic", "pluggy", "pytest", "kvfill.plugins"),
     "strategies": ("torch", "pydantic", "kvfill.plugins"),
     "measure/engines/http": (*MEASURE, "vllm", "aiohttp", "prometheus_client", "kvfill.core"),
-    "measure/engines": (*MEASURE, "vllm", "torch", "kvfill.core"),
+    "measure/engines": (*MEASURE, "vllm", "torch", "kvfill.core", "kvfill.plugins"),
     "measure/explain": (*MEASURE, "vllm", "torch", "matplotlib", "kvfill.core"),
     "measure/comparison": (*JOBS, "vllm", "torch", "matplotlib"),
     "measure/sweep": (*MEASURE, "matplotlib"),
     "measure/sizing": (*MEASURE, "matplotlib"),
-    "measure/fills": (*JOBS, "vllm", "platformdirs"),
+    "measure/fills": (*JOBS, "vllm"),
     "measure/deployments": JOBS,
     "measure/inputs": (*JOBS, "pyarrow"),
     "measure/results": (*MEASURE, "jinja2", "matplotlib"),
@@ -82,7 +83,7 @@ def test_a_file_imports_only_what_its_folder_may(file):
     folder = next(folder for folder in ALLOWED if file.is_relative_to(folder))
     allowed = tuple(f"{name}." for name in (*ALLOWED[folder], *sys.stdlib_module_names))
     for module in imports_of(file):
-        assert f"{module}.".startswith(allowed) or module in ("kvfill", "kvfill.__version__")
+        assert f"{module}.".startswith(allowed) or module in PACKAGE
         if module.startswith("kvfill.core.vllm"):
             assert folder in MAY_USE_THE_CONNECTOR
         if folder == "strategies" and module.startswith("kvfill.plugins."):

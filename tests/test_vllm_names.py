@@ -40,6 +40,8 @@ PROBED = {
     "v1/attention/backends/registry.py": "MINIMAX_M3_SPARSE CUTLASS_MSA TRITON_MSA",
     "v1/worker/worker_base.py": "execute_model sample_tokens",
     "distributed/kv_transfer/kv_connector/v1/base.py": "restore_kv_caches",
+    "distributed/kv_transfer/kv_connector/v1/multi_connector.py": "sub_connectors",
+    "tokenizers/protocol.py": "eos_token_id",
     "config/cache.py": "resolved_gpu_memory_utilization",
     "config/compilation.py": "decode_cudagraph_capture_request_sizes cudagraph_capture_sizes "
     "max_cudagraph_capture_size",
@@ -66,7 +68,7 @@ PROBED = {
     "long_short_cos_sin_cache",
 }
 ONLY_IN_OLDER_RELEASES = {"state_alignment"}
-NOT_VLLMS = {"tool_calls", "verbose", "csv_path"}
+NOT_VLLMS = {"tool_calls", "verbose", "csv_path", "is_kvfill", "prompts", "uncached_prompt_tokens"}
 
 
 def nodes_of(kind):

@@ -26,7 +26,8 @@ CONNECTOR = Feature(
             "block_pool enable_caching watermark_blocks get_computed_blocks_for_connector",
         ),
         "vllm.v1.core.kv_cache_coordinator": "KVCacheCoordinator.find_longest_cache_hit",
-        "vllm.v1.engine.core": ("EngineCore"),
+        "vllm.v1.engine.core": "EngineCore",
+        "vllm.v1.core.sched.interface": "SchedulerInterface",
         "vllm.v1.core.sched.output": members(
             "SchedulerOutput", "new_block_ids_to_zero total_num_scheduled_tokens"
         ),

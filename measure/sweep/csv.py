@@ -27,6 +27,9 @@ FIRST_COLUMNS = (
     *("forced_acceptance_length", "forced_routing", "url", "has_experts", "dummy_weights"),
     *("strategy_reason", "precision", "max_tpot_ms", "percentile", "warnings", "complete"),
     "format_version",
+    *("repeat_tpot_ms_mean", "repeat_percentile_ms", "engine_step_ms", "cuda_graph", "power_w"),
+    *("clock_mhz", "explanation", "max_batch_low", "max_batch_high", "sampling", "starts"),
+    *("caveats",),
 )
 # Each column of a context's search, and its field in `MaxBatch`.
 SEARCH_COLUMNS = {

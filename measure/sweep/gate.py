@@ -68,13 +68,13 @@ class Gate:
         if not all(self._times):
             return "One repeat has no interval: measure both without --repeats"
         flag = "--starts" if min(self._starts) > 1 else "--repeats"
-        least = 1 + min(side.size for times in self._times for side in times["change"])
-        counts = np.unique(np.geomspace(least, max(least, MOST_ADVISED), 32).round()).astype(int)
         unsettled = [
             times
             for times, each in zip(self._times, self.changes, strict=True)
             if not self._is_settled(False, each.at_most)
         ]
+        least = 1 + min(side.size for times in unsettled for side in times["change"])
+        counts = np.unique(np.geomspace(least, max(least, MOST_ADVISED), 32).round()).astype(int)
         first = bisect.bisect_left(counts.tolist(), True, key=partial(self._settles, unsettled))
         if first < len(counts):
             return f"About {flag} {counts[first]} on both sides would settle it"
@@ -109,9 +109,8 @@ class Gate:
 
 def _times(before: Point, after: Point, a: BenchProvenance, b: BenchProvenance) -> Times:
     of_a, of_b = _times_of(before, a), _times_of(after, b)
-    if (
-        a.date == b.date and of_a == of_b
-    ):  # One measurement in two files has no noise against itself.
+    # One measurement in two files has no noise against itself.
+    if a.date == b.date and of_a == of_b:
         of_a = of_b = {
             name: each._replace(variance=0, start_noise=0) for name, each in of_a.items()
         }

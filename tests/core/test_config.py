@@ -28,7 +28,7 @@ def random(**options):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ({"stratgy": "random"}, "'stratgy' .did you mean 'strategy'.*accepted keys: strategy, on_"),
+        ({"stratgy": "random"}, "'stratgy' .did you mean 'strategy'.*accepted keys: strategy, unc"),
         (
             {"strategy": "rnd"},
             "unknown strategy 'rnd'; installed: constant, none, .*random, replay",

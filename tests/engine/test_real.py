@@ -150,7 +150,7 @@ def test_a_kill_in_the_middle_leaves_nothing_in_the_way(tiny, tmp_path):
 
 def test_a_server_that_cannot_make_it_says_why_and_serves_nothing(tiny, tmp_path):
     quirks = {"FAILS_AT_PROMPT": "1", "KVFILL_CACHE": str(tmp_path)}
-    with (  # noqa: PT012
+    with (
         pytest.raises((AssertionError, OSError, HTTPException)) as refusal,
         serving(tiny("moe"), SMALL, tmp_path, *QUIRKS, **quirks) as server,
     ):

@@ -10,8 +10,8 @@ import sys
 from contextlib import contextmanager
 
 import pytest
-from vllm.entrypoints.cli.main import main
 
+from kvfill.cli.main import main
 from kvfill.measure import BenchConfig, CompareResult, KVFillError, load
 from kvfill.measure.commands import MAX_RESULT_BYTES, files_of
 from kvfill.measure.progress import ignore, saving

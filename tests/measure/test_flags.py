@@ -165,7 +165,7 @@ def test_only_our_own_connector_in_a_recipe_gives_the_strategy(
     given, settings, expected, deployment
 ):
     made = deployment("-dp", "2", "--kv-transfer-config", json.dumps(given), **settings)
-    assert getattr(made._wanted, "description", None) == expected
+    assert (None if made._fill.reason else made._fill.description) == expected
     assert (made.flags.args.kv_transfer_config, made.flags.server_words) == (None, ["-dp", "2"])
 
 

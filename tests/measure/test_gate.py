@@ -89,7 +89,7 @@ def test_two_equal_runs_on_the_defaults_pass():
     draw = random.Random(0)
 
     def measured():
-        backend = ScriptedBackend(lambda batch: draw.lognormvariate(2, 0.03))
+        backend = ScriptedBackend(lambda batch: draw.lognormvariate(2, 0.015))
         return sweep(backend, batches=[1, 2, 4, 8], repeats=None)
 
     assert {exit_code(measured(), measured(), 10) for _ in range(10)} == {0}

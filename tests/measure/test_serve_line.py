@@ -28,7 +28,7 @@ def served(tiny, monkeypatch, tmp_path):
         )
         flags.set_sweep_defaults()
         args, note = flags.serve_args(fitted or flags.model_config.max_model_len)
-        return [args[0], *args[2:]], note
+        return [word for word in args if word != "--skip-tokenizer-init"], note
 
     return served
 

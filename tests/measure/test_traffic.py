@@ -13,7 +13,7 @@ from kvfill.measure.prompt_options import PromptOptions
 
 @pytest.fixture
 def mix_of(tmp_path):
-    def mix_of(records, count=None, longest=4000, kv_is_real=False, stitches=False):
+    def mix_of(records, count=None, longest=4000, kv_is_real=False, has_tail=False):
         (path := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, records)))
         said = []
         requests = read_requests(
@@ -21,7 +21,7 @@ def mix_of(tmp_path):
             lambda entries: [entry.token_ids for entry in entries],
             lambda progress: said.append(progress.message),
         )
-        return requests.mix(longest, kv_is_real, stitches), said
+        return requests.mix(longest, kv_is_real, has_tail), said
 
     return mix_of
 
@@ -63,7 +63,7 @@ def test_contexts_beyond_the_longest_are_left_out_with_a_warning(mix_of):
     ("output_len", "settings", "context", "are_sent"),
     [
         (None, {}, 20, True),
-        (None, {"stitches": True}, 20, False),
+        (None, {"has_tail": True}, 20, True),
         (41, {}, 40, False),
         (41, {"kv_is_real": True}, 20, True),
     ],

@@ -9,18 +9,18 @@ class Recorder:
     def __init__(self, groups=None, **options):
         own_engine = {"connector": "OwnEngineConnector", "module": "kvfill.core.vllm.own_engine"}
         self.rig = Rig(groups, {"strategy": "prefill"}, **own_engine, **options)
-        self.rig.scheduler.connector.is_recording = True
+        self.rig.scheduler.connector.recording.is_saving = True
 
     def record(self, prompt, path, forward):
         """`forward(request, start, stop)` writes each chunk's KV."""
-        rig = self.rig
+        rig, worker = self.rig, self.rig.worker.recording_worker
         with RecordingFolder(path) as folder:
-            identity, layers = rig.worker.describe_cache()
+            identity, layers = worker.describe()
             folder.begin({}, identity, [layers])
-            rig.worker.begin_prompt(folder.staging, folder.ranks, prompt)
+            worker.begin(folder.staging, folder.ranks, prompt)
             request = rig.add(prompt[:-1], max_tokens=1)
             while (start := request.num_computed_tokens) < len(prompt) - 1:
                 output = rig.start_step()
                 forward(request, start, request.num_computed_tokens)
                 rig.finish_step(output)
-            folder.add(prompt_id(token_bytes(prompt)), len(prompt), [rig.worker.finish_prompt()])
+            folder.add(prompt_id(token_bytes(prompt)), len(prompt), [worker.finish()])

@@ -31,6 +31,8 @@ def test_the_receipt_and_the_metrics_say_what_was_filled():
         "refills": 0,
         "recomputes": 0,
         "not_filled": None,
+        "uncached_prompt_tokens": 1,
+        "error": None,
     }
     assert rig.metrics.pop("fill_seconds") > 0
     assert rig.metrics == {
@@ -163,7 +165,6 @@ def test_a_strategy_that_fails_on_a_request_does_not_take_the_scheduler_down(log
 @pytest.mark.parametrize(
     "sent",
     [
-        {"kvfill": {"strategy": {"name": "replay", "path": "missing"}}},
         {"do_remote_prefill": 1},
         [1],
         "x",
