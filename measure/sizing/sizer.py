@@ -32,6 +32,7 @@ USUAL_TRIALS, MOST_TRIALS = 4, 24
 MOST_ATTEMPTS = 2
 # Among many replicas, noise hides a difference of less than this.
 RESOLUTION = 0.04
+UNEVEN = 4
 
 
 class Sizer:
@@ -53,9 +54,13 @@ class Sizer:
         of_requests, most = provenance.percentile_of == "requests", traffic.summary.peak_requests
         slo = SLO(traffic.pace, provenance.percentile, of_requests, traffic.window)
         self._announce("Measuring how the server's step grows")
-        self._calibration = calibrate(
-            backend, workload, traffic.counted, slo.seconds, MOST_HEADROOM * most
+        # A search goes on to more traffic. A given pool needs only room for uneven shares.
+        largest = (
+            UNEVEN * -(-most // provenance.replicas)
+            if provenance.replicas
+            else MOST_HEADROOM * most
         )
+        self._calibration = calibrate(backend, workload, traffic.counted, slo.seconds, largest)
         router = provenance.router or "least-loaded"
         model = self._calibration.model
         self.simulator = Simulator(traffic.parts, traffic.prefixes, model, slo, router, most)
