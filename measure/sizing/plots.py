@@ -62,7 +62,7 @@ def _over_the_trace(traffic: TrafficSummary, label: str) -> tuple[Axes, Callable
     if began is None:
         name, unit = next((name, unit) for name, unit, most in UNITS if traffic.seconds <= most)
         return new_axes(f"{name} into the trace", label), lambda seconds: seconds / unit
-    axes, locator = new_axes(began.tzname() or "", label), AutoDateLocator(maxticks=7)  # type: ignore[no-untyped-call]
+    axes, locator = new_axes(began.tzname() or "", label), AutoDateLocator(minticks=3, maxticks=8)  # type: ignore[no-untyped-call]
     axes.xaxis.set_major_locator(locator)
     axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
     zero = float(date2num(began.replace(tzinfo=None)))  # type: ignore[no-untyped-call]
@@ -100,7 +100,10 @@ def _trials_plot(result: SizeResult) -> Axes:
     axes, trials = new_axes("trial, and its replicas", "ms"), result.trials
     colors = ["0.75" if trial.void else "C0" if trial.passed else "C3" for trial in trials]
     bars = axes.bar(range(len(trials)), [trial.held_ms or 0 for trial in trials], 0.6, color=colors)
-    outcomes = ["void" if t.void else "\n".join(t.failures) or "passed" for t in trials]
+    outcomes = [
+        "void" if t.void else "\n".join(t.failures).replace("target", "slow") or "passed"
+        for t in trials
+    ]
     axes.bar_label(bars, outcomes, label_type="center", color="white", fontsize="small")
     if any(trial.forecast_ms for trial in trials):
         axes.plot([trial.forecast_ms or NONE for trial in trials], "kD", ms=5, label="forecast")

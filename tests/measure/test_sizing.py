@@ -198,7 +198,7 @@ FLOWS = st.lists(
 @settings(max_examples=12, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(FLOWS, st.sampled_from([None, 99]), st.sampled_from(["least-loaded", "round-robin"]))
 def test_adding_traffic_never_lowers_the_answer(tmp_path_factory, flows, percentile, router):
-    """Each flow has a rate, its lengths and its start. They may overlap, unless the router is blind.
+    """Each flow has a rate, its lengths and its start. They overlap, unless the router is blind.
 
     Requests in between change which ones round robin brings together, and can truly help a pool.
     """
