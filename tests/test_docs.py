@@ -46,8 +46,9 @@ def test_each_command_is_valid(command, monkeypatch, tmp_path):
     Path("configs.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGES["choosing.md"], re.S)[1])
     (Path() / "examples").symlink_to(ROOT / "examples")
     shutil.copy(ROOT / "examples/trace.jsonl", ".")
-    for name in ("before.json", "after.json", "tp4.json"):
+    for name in ("before.json", "after.json"):
         shutil.copy(ROOT / "tests/data/release-0.1.0/bench.json", name)
+    shutil.copy(ROOT / "tests/data/release-0.2.0/bench.json", "tp4.json")
     arguments = shlex.split(command, comments=True)
     args, unknown = parse(build_parser(), arguments)
     if "engine_flags" not in args:

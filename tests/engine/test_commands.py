@@ -130,7 +130,7 @@ def test_recording_stops_for_the_disk_resumes_repairs_and_feeds_bench(tiny, tmp_
     grid = ["--context", "110,1k", "--batch", "2,3", "--strategy", replay]
     results, _ = results_of(tmp_path, "bench", tiny("llama"), *grid, *QUICK, *FLAGS)
     fidelities = [point["fidelity"] for point in results["points"]]
-    assert fidelities == ["exact", "exact+tiled", "tiled", "tiled"]
+    assert fidelities == ["exact", "exact+stitched", "stitched", "stitched"]
 
 
 def test_with_speculation_only_replay_accepts_what_real_prefill_does(tmp_path):

@@ -156,7 +156,7 @@ def test_a_recording_follows_its_weights_and_not_their_path(tiny, tmp_path):
     assert [(each["fidelity"], each["tokens_filled"]) for *_, each in outputs] == [
         ("exact", 199),
         ("exact", 332 - 192),  # on top of the first one's blocks
-        ("tiled", 3999),
+        ("stitched", 3999),
     ]
     (real,) = in_process(runs, moved, flags_for("llama"), [("prefill", prompts[:2])])
     assert [tokens for tokens, *_ in outputs[:2]] == real.token_ids

@@ -9,7 +9,7 @@ from tests.support.rig import Rig
 
 
 def replay_on_rig(folder, groups=None, prompts=(), **options):
-    """Records prompts for some groups, and returns a config that replays them and tiles the rest."""
+    """Records prompts for some groups, and returns a config that replays or tiles them."""
     options.setdefault("on_miss", "tile")
     rig = Rig(groups)
     write_recording(folder, prompts, [recorded_layers(rig.worker._groups)], identity(rig.config))

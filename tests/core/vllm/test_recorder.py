@@ -95,8 +95,8 @@ def test_a_window_that_does_not_last_is_stored_only_at_the_end(name, tmp_path):
         assert [bool((slot == value).all()) for slot, value in slots] == [True] * 2 * (150 - first)
     assert receipt_of(rig, request) == ("exact", 150, 0)
     assert receipt_of(rig, rig.add([*PROMPT, 7, 8])) == ("exact", 150, 2)
-    assert receipt_of(rig, rig.add(PROMPT[:140])) == ("tiled", 139, 0)
-    assert receipt_of(rig, rig.add(500)) == ("tiled", 499, 0)
+    assert receipt_of(rig, rig.add(PROMPT[:140])) == ("stitched", 139, 0)
+    assert receipt_of(rig, rig.add(500)) == ("stitched", 499, 0)
 
 
 def test_layers_that_vllm_replicates_are_stored_by_the_first_rank_alone(tmp_path):
