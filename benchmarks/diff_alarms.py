@@ -2,16 +2,13 @@
 
 import random
 
-from tests.support.noise import shares_of_exits, spiky
+from tests.support.noise import shares_of_exits
 
 TRIALS = 400
-GRIDS = (1, 6, 30)
+GRIDS = (1, 6)
 BETWEEN_STARTS = {"sigmas": (0.01, 0.01), "start_sigma": 0.021, "limit": 10}
 THREE_STARTS = BETWEEN_STARTS | {"starts": 3}
 CASES = {
-    "Equal, limit 0, 3 repeats": {},
-    "The same, one repeat in ten disturbed": {"noise": spiky},
-    "The same, B four times as noisy": {"sigmas": (0.03, 0.12)},
     "Equal, limit 10%, 1 start": BETWEEN_STARTS,
     "Equal, limit 10%, 3 starts": THREE_STARTS,
     "B 25% slower, limit 10%, 1 start": BETWEEN_STARTS | {"slowdown": 1.25},

@@ -1,13 +1,9 @@
-"""The host's time for a fill with the launch stubbed out, beside a released commit's.
+"""The host's time for a fill with the launch stubbed out.
 
 A GPU writes so quickly that this is much of its fill. It does not depend on the size of a page, so
 the pages are tiny. The strategy's work, the checks and the kernel's table all count.
 """
 
-import argparse
-import json
-import statistics
-import subprocess
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
@@ -23,9 +19,7 @@ LAYERS, PAGES = 32, 65536
 CASES = [(name, requests) for name in ("constant", "random", "replay") for requests in (1, 256)]
 
 
-def measure_here():
-    """This also runs on the release's source, so it uses only what both have."""
-    torch.set_num_threads(1)
+def fill_seconds():
     shape, device, steps = Shape(LAYERS, 16, 1, 8, 8), torch.device("cpu"), []
     with tempfile.TemporaryDirectory() as scratch:
         for name, requests in CASES:
@@ -40,7 +34,7 @@ def measure_here():
 
 
 def stitching_seconds(requests):
-    """Of 1,024 tokens each. The release has no launch to stub out: torch does its work."""
+    """Of 1,024 tokens each."""
     from kvfill.core.writer import cpu_moves
 
     shape, device = Shape(LAYERS, 16, 1, 8, 8), torch.device("cpu")
@@ -53,32 +47,13 @@ def stitching_seconds(requests):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--commit", help="by default the last release")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--here", action="store_true", help="print this source's seconds as JSON")
-    args = parser.parse_args()
-    if args.here:
-        return print(json.dumps(measure_here()))
-
-    from benchmarks.released import RELEASE, ROOT, run_in, source_of
-
-    with source_of(args.commit or RELEASE) as released:
-        seconds = {ROOT: [], released: []}
-        for source in [ROOT, released] * args.rounds:  # They take turns, to share noise.
-            printed = run_in(source, __file__, ["--here"], stdout=subprocess.PIPE).stdout
-            seconds[source].append(json.loads(printed.splitlines()[-1]))
-    print(f"{PAGES:,} pages in {LAYERS} layers, on one thread.\n")
-    print_headings("strategy", "requests", "µs", "released, µs", "share of the release's time")
-    medians = (map(statistics.median, zip(*each, strict=True)) for each in seconds.values())
-    for case, ours, theirs in zip(CASES, *medians, strict=True):
-        print_row(*case, f"{ours * 1e6:.0f}", f"{theirs * 1e6:.0f}", f"{ours / theirs:.2f}")
     torch.set_num_threads(1)
+    print(f"{PAGES:,} pages in {LAYERS} layers, on one thread.\n")
+    print_headings("strategy", "requests", "µs")
+    for case, seconds in zip(CASES, fill_seconds(), strict=True):
+        print_row(*case, f"{seconds * 1e6:.0f}")
     for requests in (1, 256):
-        print_row(
-            "stitching, 1k each", requests, f"{stitching_seconds(requests) * 1e6:.0f}", "-", "-"
-        )
-    return None
+        print_row("stitching, 1k each", requests, f"{stitching_seconds(requests) * 1e6:.0f}")
 
 
 if __name__ == "__main__":
