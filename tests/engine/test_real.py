@@ -43,6 +43,7 @@ def assert_stitches(server):
     )
 
 
+@pytest.mark.slow
 def test_the_connectors_name_and_role_are_enough_and_the_keys_are_those_of_record(tiny, tmp_path):
     cache = str(tmp_path / "cache")
     with serving(tiny("moe"), {}, tmp_path, "--skip-tokenizer-init", KVFILL_CACHE=cache) as server:
@@ -75,7 +76,7 @@ def test_the_connectors_name_and_role_are_enough_and_the_keys_are_those_of_recor
     ("name", "flags"),
     [
         # The CPU build's pipeline stages work only when they are traced.
-        pytest.param("moe", "-pp 2", marks=pytest.mark.latest_only),
+        pytest.param("moe", "-pp 2", marks=[pytest.mark.latest_only, pytest.mark.slow]),
         ("mamba2-hybrid", "--skip-tokenizer-init" + " --enable-prefix-caching" * LATEST),
         pytest.param(
             "moe",
@@ -106,7 +107,6 @@ def test_its_first_request_is_stitched(name, flags, tiny, tmp_path):
 
 
 @pytest.mark.latest_only
-@pytest.mark.slow
 def test_with_eagle3_the_drafters_layer_is_in_the_starter(tiny, tmp_path):
     _, speculation = drafters.eagle3(tiny("llama"), tmp_path / "eagle3")
     speculation = json.dumps(speculation | {"num_speculative_tokens": 2})
@@ -119,6 +119,7 @@ def test_with_eagle3_the_drafters_layer_is_in_the_starter(tiny, tmp_path):
     assert len(Recording(*tmp_path.glob("starters/*/")).layers) == layers + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["moe", "mla"])
 def test_workers_need_share_no_folder_and_the_next_start_is_quick(name, tiny, tmp_path):
     flags = *QUIRKS, "-tp", "2", "--skip-tokenizer-init", *flags_for(name)[-4:]
@@ -129,6 +130,7 @@ def test_workers_need_share_no_folder_and_the_next_start_is_quick(name, tiny, tm
     assert [len(list(tmp_path.glob(f"rank{rank}/starters/*/pages/*"))) for rank in (0, 1)] == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_cache_folder_that_cannot_be_written_is_done_without(tiny, tmp_path):
     with serving(
         tiny("moe"), SMALL, tmp_path, KVFILL_CACHE="/proc/kvfill", TMPDIR=str(tmp_path)
@@ -137,6 +139,7 @@ def test_a_cache_folder_that_cannot_be_written_is_done_without(tiny, tmp_path):
         assert "cannot keep it" in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_kill_in_the_middle_leaves_nothing_in_the_way(tiny, tmp_path):
     cache = {"KVFILL_CACHE": str(tmp_path / "cache")}
     with serving(tiny("moe"), SMALL, tmp_path, *QUIRKS, HANGS_AT_PROMPT="3", **cache) as server:
@@ -148,6 +151,7 @@ def test_a_kill_in_the_middle_leaves_nothing_in_the_way(tiny, tmp_path):
     assert len(list(tmp_path.glob("cache/starters/*/"))) == 1
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_make_it_says_why_and_serves_nothing(tiny, tmp_path):
     quirks = {"FAILS_AT_PROMPT": "1", "KVFILL_CACHE": str(tmp_path)}
     with (
