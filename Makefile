@@ -19,8 +19,10 @@ INSTALL := PYTHONWARNINGS=ignore flock .envs/install.lock
 YIELD := nice -n 19
 # vLLM turns FlashInfer off unless the environment's `ninja` is on the path.
 activated = PATH="$(CURDIR)/$(1)/bin:$$PATH"
-# The writer and the recording format do not use vLLM, so one environment is enough for them.
-USES_VLLM := --ignore tests/engine --ignore tests/core/writer --ignore tests/core/recording
+# The writer, the recording format, the log reader and the statistics do not use vLLM, so one
+# environment is enough for them.
+USES_VLLM := --ignore tests/engine --ignore tests/core/writer --ignore tests/core/recording \
+	$(foreach name,siz simulation log diff gate,--ignore-glob 'tests/measure/test_$(name)*')
 
 # The environments are installed without bytecode, and cache what they come to use.
 unexport PYTHONDONTWRITEBYTECODE

@@ -25,6 +25,8 @@ def upgraded(result: BenchResult) -> BenchResult:
 
 
 def _upgraded(point: Point, provenance: BenchProvenance) -> Point:
+    if point.repeat_tpot_ms_mean:  # Those came with the rest.
+        return point
     tpots, size = point.repeat_tpot_ms, provenance.repeats
     if not tpots and point.spread is not None and size > 1:
         # Format 1 has only the range of the repeats. This is the most variance that it allows.

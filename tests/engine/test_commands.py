@@ -161,7 +161,9 @@ def test_compare_counts_experts_and_bad_logits_and_shares_no_cache(tiny, tmp_pat
     results, done = results_of(tmp_path, *arguments, "--html", tmp_path / "out.html")
     runs = results["runs"]
     assert list(runs) == ["prefill", "constant", "none", "outliers", "random", "replay", "real"]
-    assert [name for name in runs if runs[name]["token_agreement"] > 0.5] == ["prefill", "replay"]
+    # These prompts are shorter than the tail that `real` computes.
+    agreeing = [name for name in runs if runs[name]["token_agreement"] > 0.5]
+    assert agreeing == ["prefill", "replay", "real"]
     assert runs["replay"]["distinct_experts"] == runs["prefill"]["distinct_experts"]
     assert all(2 <= run["distinct_experts"] <= 8 for run in runs.values())
     assert all(run["non_finite_logits"] == 0 for run in runs.values())

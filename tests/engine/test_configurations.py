@@ -1,5 +1,6 @@
 """Several configurations on a real engine."""
 
+import fcntl
 import re
 import shlex
 import signal
@@ -37,6 +38,8 @@ def test_four_are_ranked_though_one_cannot_start_and_a_killed_run_resumes(tiny, 
     with pytest.raises(BrokenProcessPool):
         kvfill(*command, before=partial(with_temporary_folder, tmp_path, kill))
     first = (out / "one.json").read_text()
+    with (out / "starts/.lock").open() as lock:  # A test's forked job holds it until it has ended.
+        fcntl.flock(lock, fcntl.LOCK_EX)
     assert sorted(path.name for path in out.glob("*.*")) == [
         *("cramped.error.txt", "one.json", "report.html")
     ]
