@@ -270,10 +270,9 @@ class InProcessEngine:
             step = self._llm.engine_core.get_output()
             yield step
             # A request of the connector's own may begin and end in one step.
-            is_working = (
-                step.outputs or self.scheduler.running or self.connector.requests.count != seen
-            )
-            stalled, seen = 0 if is_working else stalled + 1, self.connector.requests.count
+            is_new, seen = self.connector.requests.count != seen, self.connector.requests.count
+            is_stuck = self.scheduler.get_num_unfinished_requests() and not self.scheduler.running
+            stalled = stalled + 1 if is_stuck and not (step.outputs or is_new) else 0
             if stalled > STALLED_STEPS:
                 raise KVFillError("the engine cannot admit a request: the KV cache is too small")
 
