@@ -21,8 +21,9 @@ YIELD := nice -n 19
 activated = PATH="$(CURDIR)/$(1)/bin:$$PATH"
 # The writer, the recording format, the log reader and the statistics do not use vLLM, so one
 # environment is enough for them.
+ONLY_OURS := siz simulation log diff gate search starts true_figures
 USES_VLLM := --ignore tests/engine --ignore tests/core/writer --ignore tests/core/recording \
-	$(foreach name,siz simulation log diff gate,--ignore-glob 'tests/measure/test_$(name)*')
+	$(foreach name,$(ONLY_OURS),--ignore-glob 'tests/*/test_$(name)*')
 
 # The environments are installed without bytecode, and cache what they come to use.
 unexport PYTHONDONTWRITEBYTECODE

@@ -69,6 +69,7 @@ PROBED = {
 }
 ONLY_IN_OLDER_RELEASES = {"state_alignment"}
 NOT_VLLMS = {"tool_calls", "verbose", "csv_path", "is_kvfill", "prompts", "uncached_prompt_tokens"}
+NOT_VLLMS |= {"_fntab"}  # llvmlite's
 
 
 def nodes_of(kind):
