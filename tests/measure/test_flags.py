@@ -18,7 +18,7 @@ from kvfill.measure.engines.provenance import WorkerInfo, hardware
 from kvfill.measure.engines.recipe_connector import own_transfer_config
 from kvfill.measure.engines.tokenizer import tokenize
 from kvfill.measure.inputs.files import read_prompt_file
-from tests.support.installed import LATEST
+from tests.support.installed import IS_NEWEST, LATEST
 
 
 @pytest.fixture
@@ -170,7 +170,7 @@ def test_only_our_own_connector_in_a_recipe_gives_the_strategy(
 
 
 CONSUMER = {"kv_role": "kv_consumer"}
-CANONICAL = transfer("MooncakeConnector", canonical_kv=True)
+CANONICAL = transfer("MooncakeConnector", canonical_kv=True)  # a key from 0.36 on
 
 
 def config_in_place_of(deployment, words):
@@ -186,7 +186,7 @@ def config_in_place_of(deployment, words):
     [
         ([], "kv_both", None, True),
         (["--kv-transfer-config", NIXL | CONSUMER], "kv_consumer", "LBHNC", False),
-        (["--kv-transfer-config", CANONICAL | CONSUMER], "kv_consumer", "LBHNC", True),
+        (["--kv-transfer-config", CANONICAL | CONSUMER], "kv_consumer", "LBHNC", IS_NEWEST),
         (["--kv-transfer-config", transfer() | CONSUMER], "kv_consumer", None, True),
         (["--kv-transfer-config", transfer("NotInstalled") | CONSUMER], "kv_consumer", None, False),
         (["--kv-offloading-size", 1], "kv_both", "LBHNC", False),

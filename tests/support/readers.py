@@ -7,8 +7,10 @@ Each takes a layer's `[pages, heads, slots, content]` and some rows, and gives f
 import ast
 import dataclasses
 import inspect
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 import vllm
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import (
@@ -19,6 +21,11 @@ from vllm.utils.torch_utils import nvfp4_split_data_scale
 from vllm.v1 import kv_cache_interface
 
 FP8 = torch.float8_e4m3fn
+
+
+def needs_triton_kernels():
+    if not (torch.cuda.is_available() or find_spec("vllm_interpreted")):
+        pytest.skip("only a GPU or the interpreted engine runs the kernel that reads this format")
 
 
 def elements(dtype):
@@ -55,6 +62,7 @@ def deepseek_v4(layer, rows, use_fnuz=False):
     """Any of the V4 and V4.1 records, by the Triton kernel that gathers them for a prefill."""
     from vllm.models.deepseek_v41.common.ops.cache_utils import dequantize_and_gather_k_cache_triton
 
+    needs_triton_kernels()
     slots = layer.shape[2]
     out = torch.empty(1, len(rows) * slots, 512, dtype=torch.bfloat16)
     lengths, table = torch.tensor([out.shape[1]]).int(), torch.tensor([rows]).int()
@@ -75,6 +83,7 @@ def fp4_indexer(layer, rows):
         copy_pipeline_cache_rows,
     )
 
+    needs_triton_kernels()
     slots = (torch.tensor(rows)[:, None] * layer.shape[2] + torch.arange(layer.shape[2])).flatten()
     records = torch.empty(len(slots), 68, dtype=torch.uint8)
     copy_pipeline_cache_rows(layer.squeeze(1), records, slots, slots, 1, scatter=False)
