@@ -74,26 +74,26 @@ class OwnEngineConnector(KVFillConnector):
 
     def set_strategy(self, choice: object) -> None:
         """Each is started once, however often it is chosen. `real` needs some steps for that."""
-        is_scheduler, key = self.role == KVConnectorRole.SCHEDULER, json.dumps(choice)
-        if is_scheduler:
+        key = json.dumps(choice)
+        extra = {**self._kv_transfer_config.kv_connector_extra_config, "strategy": choice}
+        if self.role == KVConnectorRole.SCHEDULER:
             self._schedulers[self._key] = self._scheduler
+            if key in self._schedulers:
+                self._scheduler = self._schedulers[key]
+            else:
+                self._start_scheduler(self.read_config(extra))
         else:
             self._workers[self._key] = self._worker
-        extra = {**self._kv_transfer_config.kv_connector_extra_config, "strategy": choice}
-        if not is_scheduler:
-            is_known = key in self._workers
-            self._worker = (
-                self._workers[key] if is_known else self._new_worker(self.read_config(extra))
-            )
-        elif key in self._schedulers:
-            self._scheduler = self._schedulers[key]
-        else:
-            config = self.read_config(extra)
-            self._scheduler = self._new_scheduler(config)
-            self._scheduler.bind(self._kv_cache_manager)
-            if isinstance(config.strategy, Real):
-                self.requests.start(self._with_starter(config))
+            if key not in self._workers:
+                self._workers[key] = self._new_worker(self.read_config(extra))
+            self._worker = self._workers[key]
         self._key = key
+
+    def _start_scheduler(self, config: FillConfig) -> None:
+        self._scheduler = self._new_scheduler(config)
+        self._scheduler.bind(self._kv_cache_manager)
+        if isinstance(config.strategy, Real):
+            self.requests.start(self._with_starter(config))
 
     @property
     def strategy(self) -> Strategy:
