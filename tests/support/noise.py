@@ -17,6 +17,7 @@ def figures(times):
     means, tails = ([ms * bell(draw, noise) * more for ms in times] for more in (1, 1.2))
     return {
         **{"tpot_ms_mean": statistics.fmean(means), "repeat_tpot_ms_mean": means},
+        "tokens_per_s_per_user": 1000 / statistics.fmean(means),
         **{"percentile_ms": max(tails), "repeat_percentile_ms": tails},
     }
 
