@@ -6,6 +6,7 @@ import json
 import logging
 from functools import partial
 
+import numpy as np
 import torch
 
 from benchmarks.measuring import calls_in, median_seconds, print_headings, print_row
@@ -23,11 +24,17 @@ CPU = torch.device("cpu")
 
 
 def acceptance(args):
-    """Of n-gram drafts, on texts by people. They are counts, so one run is enough."""
+    """Of n-gram drafts, on windows of texts by people. The interval resamples whole texts."""
     speculation = ["--speculative-config", json.dumps(NGRAM), "--no-enable-prefix-caching"]
     flags = EngineFlags(args.model, [*FLAGS, *speculation])
     encoded = [flags.tokenizer.encode(text) for text in dict.fromkeys([*texts(), *texts(True)])]
-    prompts = [text[: args.context] for text in encoded]
+    windows = [
+        (index, text[end - args.context : end])
+        for index, text in enumerate(encoded)
+        for end in range(args.context, len(text), args.context)[: args.windows]
+    ]
+    sources, prompts = zip(*windows, strict=True)
+    draws = np.random.default_rng(0).integers(len(encoded), size=(2000, len(encoded)))
     print_headings("KV", "tail", "tokens a step", "of a real prefill's", "same first token")
     with running_engine(flags, "prefill", WarningCollector(), ignore) as engine:
         runs = [("prefill", None), *(("real", tail) for tail in args.tails), ("random", 256)]
@@ -35,14 +42,20 @@ def acceptance(args):
         for name, tail in runs:
             engine.set_strategy(name)
             engine.uncached_prompt_tokens = tail
-            run = engine.run(prompts, args.output_len)
-            decoded = sum(len(output) - 1 for output in run.token_ids)
-            length = decoded / (decoded - sum(event.accepted for event in run.drafts))
-            firsts = [output[0] for output in run.token_ids]
-            real = real or (length, firsts)
-            same = sum(ours == theirs for ours, theirs in zip(firsts, real[1], strict=True))
-            shares = f"{length / real[0]:.2f}", f"{same} of {len(prompts)}"
-            print_row(name, tail or "-", f"{length:.2f}", *shares)
+            batches = [prompts[at : at + 16] for at in range(0, len(prompts), 16)]
+            done = [engine.run(batch, args.output_len) for batch in batches]
+            outputs = [output for run in done for output in run.token_ids]
+            # A request gets tokens once in each step, and its first comes with no draft.
+            steps = np.concatenate([np.bincount(run.timeline.request) - 1 for run in done])
+            tokens = np.bincount(sources, [len(output) - 1 for output in outputs])
+            steps = np.bincount(sources, steps)
+            length, drawn = tokens.sum() / steps.sum(), tokens[draws].sum(1) / steps[draws].sum(1)
+            firsts = [output[0] for output in outputs]
+            real = real or (length, drawn, firsts)
+            low, high = np.quantile(drawn / real[1], [0.025, 0.975])
+            same = sum(ours == theirs for ours, theirs in zip(firsts, real[2], strict=True))
+            share = f"{length / real[0]:.2f} ({low:.2f} to {high:.2f})"
+            print_row(name, tail or "-", f"{length:.2f}", share, f"{same} of {len(prompts)}")
 
 
 def first_token(args):
@@ -113,6 +126,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--context", type=int, default=2048)
     parser.add_argument("--tails", type=int, nargs="+", default=[1, 256, 512])
+    parser.add_argument("--windows", type=int, default=4, help="of each text, for acceptance")
     parser.add_argument("--output-len", type=int, default=64)
     parser.add_argument("--strategy", default="random", help="of first_token")
     parser.add_argument("--repeats", type=int, default=15)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.prefilling_pool import BLOCK, Prompts
 from benchmarks.whole_pool import Requests
 
 
@@ -19,12 +20,15 @@ class Traffic(NamedTuple):
     prompt: np.ndarray
     output: np.ndarray
     delay: np.ndarray | None = None
+    hash_ids: np.ndarray | None = None  # a list for each, of blocks of 512 tokens
 
     def write(self, path):
         rows = zip(*(each.tolist() for each in (self.time, self.prompt, self.output)), strict=True)
         with path.open("w") as file:
             for row, (time, prompt, output) in enumerate(rows):
                 record = {"time_s": time, "input_length": prompt, "output_length": output}
+                if self.hash_ids is not None:
+                    record["hash_ids"] = self.hash_ids[row]
                 if self.delay is not None and time < np.inf:
                     record["session_id"] = session = row
                 elif self.delay is not None:  # Such a turn holds only what it adds.
@@ -44,6 +48,19 @@ class Traffic(NamedTuple):
         columns = self.time - self.time.min(), self.prompt, self.output, session, follower, delay
         return Requests(*(column[order] for column in columns))
 
+    def prompts(self):
+        """A turn begins with the prompt before it, and others share what their IDs say."""
+        counts, requests = self.prompt // BLOCK, self.requests()
+        order, firsts = np.argsort(self.time, kind="stable"), np.cumsum(counts) - counts
+        columns = np.arange(counts.sum()) - np.repeat(firsts, counts)
+        sessions = requests.session[np.argsort(order)]
+        keys = (np.repeat(sessions, counts) + 1 << 32) + columns
+        for row, ids in enumerate(() if self.hash_ids is None else self.hash_ids):
+            whole = np.array(ids[: self.prompt[row] // 512], int)
+            parts = (whole[:, None] * (512 // BLOCK) + np.arange(512 // BLOCK)).ravel()
+            keys[firsts[row] : firsts[row] + len(parts)] = parts
+        return Prompts(keys, firsts[order], np.full(len(order), 1 << 30))
+
     def times(self, multiple):
         """More users: each is like one of these, and comes within a moment of it."""
         draw, opens = np.random.default_rng(1), np.flatnonzero(self.time < np.inf)
@@ -51,6 +68,10 @@ class Traffic(NamedTuple):
         session = np.cumsum(self.time < np.inf) - 1
         shifts = draw.uniform(0, np.median(np.diff(self.time[opens])), len(opens))
         new = self._replace(time=self.time + shifts[session])
+        if self.hash_ids is not None:  # A copy has the IDs that another request has too.
+            uses = np.bincount(np.concatenate(self.hash_ids))
+            ids = [[x if uses[x] > 1 else x + len(uses) for x in each] for each in self.hash_ids]
+            new = new._replace(hash_ids=np.array(ids, object))
         return self._replace(
             **{
                 name: np.append(getattr(self, name), getattr(new, name)[is_copied[session]])
@@ -116,8 +137,8 @@ KINDS = {
 }
 
 
-def public(path):
-    """Mooncake's trace of conversations, or Azure's of 2023, without their shared prefixes."""
+def public(path, with_prefixes=False):
+    """Mooncake's trace of conversations, or Azure's of 2023."""
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as file:
         if ".jsonl" in path.suffixes:
             names, target_ms = ("input_length", "output_length"), 10
@@ -128,6 +149,13 @@ def public(path):
                 (datetime.fromisoformat(each["TIMESTAMP"]).timestamp(), each)
                 for each in csv.DictReader(file)
             ]
-    rows = [(time, *(int(each[name]) for name in names)) for time, each in records]
-    time, prompt, output = np.array([row for row in rows if row[1] > 1 and row[2] > 0]).T
-    return Traffic(target_ms, (time - time[0]).round(6), prompt.astype(int), output.astype(int))
+    records = [(at, x) for at, x in records if int(x[names[0]]) > 1 and int(x[names[1]]) > 0]
+    time = np.array([time for time, _ in records])
+    prompt, output = (np.array([int(each[name]) for _, each in records]) for name in names)
+    traffic = Traffic(target_ms, (time - time[0]).round(6), prompt, output)
+    if with_prefixes and "hash_ids" in records[0][1]:
+        # Its clock ticks every 3 s. Which moment a request came at matters to its first token.
+        moments = np.sort(traffic.time + np.random.default_rng(0).uniform(0, 3, len(time)))
+        ids = np.array([each["hash_ids"] for _, each in records], object)
+        return traffic._replace(time=(moments - moments[0]).round(6), hash_ids=ids)
+    return traffic

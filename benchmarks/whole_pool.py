@@ -178,22 +178,27 @@ def replay_pool(requests, replicas, router, until):
     sent, first, _, preempted, bars, total_ms, _ = _replay(
         requests, replicas, ROUTERS.index(router), *step_table(), replicas, until, False
     )
-    parts, length = np.flatnonzero(total_ms).max() + 1, WINDOW // STRIDE
-
-    def of_windows(values):
-        sums = np.cumsum(values[:parts], axis=0, dtype=float)
-        sums = np.concatenate([np.zeros_like(sums[:1]), sums])
-        return sums[length:] - sums[:-length]
-
-    def counted(times):
-        return of_windows(np.bincount((times / STRIDE).astype(int), minlength=parts))
-
-    used = np.flatnonzero(bars.any(axis=0)).max() + 1
-    tokens = np.cumsum(of_windows(bars[:, :used]), axis=1)
-    mean = of_windows(total_ms) / tokens[:, -1].clip(1)
-    p99 = ((tokens < 0.99 * tokens[:, -1:]).sum(axis=1) + 0.5) * BAR_MS
+    parts = np.flatnonzero(total_ms).max() + 1
+    windows = windows_of(bars[:parts], total_ms[:parts], preempted)
     first, sent = first[sent < np.inf], sent[sent < np.inf]
-    is_overrun = (counted(sent[first - sent > 1]) > 0.05 * counted(sent)) | (counted(preempted) > 0)
-    return Windows(
-        np.arange(len(mean)) * STRIDE, {None: mean, 99: np.maximum(mean, p99)}, is_overrun
-    )
+    has_a_queue = _counted(sent[first - sent > 1], parts) > 0.05 * _counted(sent, parts)
+    return windows._replace(is_overrun=windows.is_overrun | has_a_queue)
+
+
+def windows_of(bars, total_ms, preempted):
+    used = np.flatnonzero(bars.any(axis=0)).max(initial=0) + 1
+    tokens = np.cumsum(_of_windows(bars[:, :used]), axis=1)
+    mean = _of_windows(total_ms) / tokens[:, -1].clip(1)
+    p99 = ((tokens < 0.99 * tokens[:, -1:]).sum(axis=1) + 0.5) * BAR_MS
+    ms = {None: mean, 99: np.maximum(mean, p99)}
+    return Windows(np.arange(len(mean)) * STRIDE, ms, _counted(preempted, len(bars)) > 0)
+
+
+def _of_windows(values):
+    sums = np.cumsum(values, axis=0, dtype=float)
+    sums = np.concatenate([np.zeros_like(sums[:1]), sums])
+    return sums[WINDOW // STRIDE :] - sums[: -WINDOW // STRIDE]
+
+
+def _counted(times, parts):
+    return _of_windows(np.bincount((times / STRIDE).astype(int), minlength=parts)[:parts])

@@ -94,9 +94,10 @@ class Run:
             self.prefilled_tokens = max(0, self.prefilled_tokens - asked)
 
 
-def tail_params(tail: int | None) -> dict[str, Any]:
+def tail_params(tail: int | None, approximate: bool = False) -> dict[str, Any]:
     """The fields by which a request leaves its last tokens to the engine."""
-    return {"kv_transfer_params": {"kvfill": {"uncached_prompt_tokens": tail}}} if tail else {}
+    params = {"uncached_prompt_tokens": tail} | ({"approximate": True} if approximate else {})
+    return {"kv_transfer_params": {"kvfill": params}} if tail else {}
 
 
 class Scheduled(NamedTuple):
@@ -104,7 +105,19 @@ class Scheduled(NamedTuple):
     output_len: int
     at: float  # seconds after the start, or after the end of the request that it follows
     after: int | None  # that one's index
-    route: int  # which front end gets it
+    route: int  # which front end gets it, or with `uncached` which data-parallel rank
+    # On a replica that prefills: so many of its last tokens are computed, unless the prefix cache
+    # has them. The rest is filled.
+    uncached: int | None = None
+
+
+class PrefillRules(NamedTuple):
+    """How the scheduler of each data-parallel rank prefills."""
+
+    token_budget: int  # of a step
+    longest_chunk: int  # of one request in a step
+    block_size: int
+    has_only_full_attention: bool
 
 
 class CacheReading(NamedTuple):
@@ -132,6 +145,8 @@ class Replay:
     fill_share: float | None = None  # of a worker's time
     engine_step_ms: float | None = None
     refused: list[int] = field(default_factory=list)  # The server had no room in its queue.
+    prefix_hit_rate: float | None = None  # of the prompt tokens that were not filled
+    warm_up_seconds: float = 0.0  # that it took to fill the prefix cache
     client_was_slow: bool = False
     caveats: list[Caveat] = field(default_factory=list)
 
@@ -174,12 +189,24 @@ class TrafficBackend(Backend, Protocol):
     @property
     def caches_prefixes(self) -> bool: ...
 
-    def play(
-        self, schedule: Iterable[Scheduled], lead: float, until: float, read_at: float
-    ) -> Replay:
-        """No request waits for the server. Timing starts at `lead`, and at `until` it hangs up.
+    @property
+    def prefill_rules(self) -> PrefillRules | None:
+        """None unless the server has a connector that tells them."""
 
-        In between, the cache's use is read only at `read_at`.
+    def play(
+        self,
+        schedule: Iterable[Scheduled],
+        lead: float,
+        until: float,
+        read_at: float,
+        cached: Iterable[Scheduled] = (),
+        grace: float = 0.0,
+    ) -> Replay:
+        """No request waits for the server. Timing starts at `lead`, and ends at `until`.
+
+        In between, the cache's use is read only at `read_at`. The `cached` requests run first, and
+        leave their prompts in the prefix cache. It hangs up once every request has a first token,
+        or `grace` seconds after the end.
         """
 
 

@@ -13,7 +13,11 @@ WHERE = "kv_transfer_params.kvfill"
 
 class RequestParams(StrategyOptions):
     uncached_prompt_tokens: int | None = Field(default=None, ge=1)
-    passages: bool = False  # Its receipt is to hold the text that `real` stitches.
+    # It shares the prefix cache with filled requests, even if nothing is filled for it.
+    approximate: bool = False
+    # Its receipt is to hold the text that `real` stitches, and how the scheduler prefills.
+    passages: bool = False
+    scheduler: bool = False
 
 
 NO_PARAMS = RequestParams()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
+from kvfill.core.cache.resolver import Group
 from kvfill.core.config import FillConfig
 from kvfill.core.fill.plan import GroupPlan, PlanBuilder, blocks_left_to_zero, columns_holding
 from kvfill.core.fill.startup import filled_for_each_request, warn_of_config
@@ -20,7 +22,7 @@ from kvfill.core.vllm import compat
 from kvfill.core.vllm.accounting import Accounting, Admission, Receipt
 from kvfill.core.vllm.reasons import reason_to_decline
 from kvfill.core.vllm.recorder import Chunk
-from kvfill.core.vllm.request_params import params_of
+from kvfill.core.vllm.request_params import NO_PARAMS, RequestParams, params_of
 from kvfill.errors import KVFillError, StrategyError
 from kvfill.plugins import Offer
 from kvfill.plugins import Request as StrategyRequest
@@ -58,7 +60,7 @@ class RequestState:
     num_cached_tokens: int = 0  # its local prefix hit, when vLLM last asked
     awaits_blocks: bool = False  # vLLM has asked, and has not allocated since
     was_admitted: bool = False
-    wants_passages: bool = False
+    params: RequestParams = field(default_factory=lambda: NO_PARAMS)
 
 
 class ConnectorScheduler:
@@ -81,6 +83,7 @@ class ConnectorScheduler:
         self._groups = filled_for_each_request(config, groups)
         self._has_state = any(not group.is_positional for group in self._groups)
         self._num_state_groups = sum(group.kind == "state" for group in groups)
+        self._prefill_rules = _prefill_rules(vllm_config, groups)
         self._plan = PlanBuilder()
         self._holds: dict[Request, ExitStack] = {}
         self._redo_startup_fill = False
@@ -108,7 +111,8 @@ class ConnectorScheduler:
             manager.watermark_blocks = max(manager.watermark_blocks, self._num_state_groups)
 
     def on_new_request(self, request: Request) -> None:
-        is_exact = _is_exact(self._state_of(request).offer)
+        state = self._state_of(request)
+        is_exact = _is_exact(state.offer) and not state.params.approximate
         if self._caches_prefixes and is_exact != self._is_mostly_exact:
             # Exact and approximate requests share no block. The rarer kind is hashed again.
             request.cache_salt = f"kvfill-apart:{request.cache_salt}"
@@ -180,8 +184,10 @@ class ConnectorScheduler:
         if state is None:
             return None
         receipt, strategy = asdict(state.receipt), self._config.strategy
-        if state.wants_passages and isinstance(strategy, Real):  # A recording's text is private.
+        if state.params.passages and isinstance(strategy, Real):  # A recording's text is private.
             receipt["passages"] = strategy.texts().to_json()
+        if state.params.scheduler:
+            receipt["scheduler"] = self._prefill_rules
         return {"kvfill": receipt}
 
     def reset_cache(self) -> None:
@@ -222,7 +228,7 @@ class ConnectorScheduler:
         state.receipt.uncached_prompt_tokens = min(tail, request.num_prompt_tokens)
         if tail > 1 and tail >= request.num_prompt_tokens:
             state.decline_reason = state.decline_reason or "all_uncached"
-        state.wants_passages = params.passages
+        state.params = params
         return state
 
     def _ask_strategy(self, request: Request, state: RequestState) -> None:
@@ -281,6 +287,18 @@ class ConnectorScheduler:
             wanted = table[columns.start : columns.stop]
             block_ids = array("I", [block.block_id for block in wanted])
             self._plan.add(group, columns.start, np.frombuffer(block_ids, np.int32), offer)
+
+
+def _prefill_rules(vllm_config: VllmConfig, groups: Sequence[Group]) -> dict[str, int]:
+    """What a client needs to forecast first tokens, and no endpoint of vLLM's tells."""
+    config = vllm_config.scheduler_config
+    budget = config.max_num_scheduled_tokens or config.max_num_batched_tokens
+    return {
+        "token_budget": budget,
+        "longest_chunk": min(budget, config.long_prefill_token_threshold or budget),
+        "block_size": math.lcm(*(group.block_span for group in groups if group.is_positional)),
+        "has_only_full_attention": all(group.kind == "full" for group in groups),
+    }
 
 
 def _is_exact(offer: Offer) -> bool:

@@ -60,7 +60,7 @@ class Fill:
         prefilled = (
             0 if info.head_start_tokens else info.max_model_len if self.may_prefill else tail or 0
         )
-        return Workload(info, output_len, prefilled, self.texts, traffic)
+        return Workload(info, output_len, prefilled, self.texts, traffic, self.may_prefill)
 
 
 def _bytes(tokens: ArrayLike) -> bytes:

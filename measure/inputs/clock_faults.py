@@ -46,13 +46,21 @@ def tick_of(times: Floats, is_dated: bool) -> float:
 
 
 def spread(times: Floats, tick: float, lengths: Lengths, labels: Ints | None) -> None:
-    """Moves each to a random moment of its tick, whatever the order of the rows. NaN stays."""
+    """Moves each to a random moment of its tick. NaN stays.
+
+    A log that is in the order of time keeps its order, which decides what a router does with it.
+    """
     inputs, outputs = lengths
     if labels is not None:
         turns = np.flatnonzero((labels >= 0) & ~np.isnan(times))
         by_length = turns[np.lexsort((inputs[turns], times[turns], labels[turns]))]
-    order = np.lexsort((outputs, inputs, times))
-    times[order] += np.random.default_rng(0).uniform(0, tick, len(times))
+    order = np.flatnonzero(~np.isnan(times))
+    steps = np.diff(times[order])
+    if (steps < 0).any():
+        is_reversed = (steps <= 0).all()
+        order = order[::-1] if is_reversed else np.lexsort((outputs, inputs, times))[: len(order)]
+    del steps
+    times[order] = np.sort(times[order] + np.random.default_rng(0).uniform(0, tick, len(order)))
     # Within a tick, a session's turns stay in the order in which its context grew.
     if labels is not None:
         times[by_length] = times[turns[np.lexsort((times[turns], labels[turns]))]]

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from kvfill.core.recording.replay.endings import LEAST_SHARED_TOKENS
-from kvfill.core.recording.replay.stitching import Ints, Stitching
+from kvfill.core.recording.replay.stitching import CHOSEN_TOKENS, Ints, Stitching
 from kvfill.core.recording.replay.texts import Texts
 from kvfill.measure.inputs.caveats import InputKind
+
+SEARCHED_PASSAGES = 256
 
 
 def stitched_prompts(
@@ -39,6 +42,19 @@ def stitched_prompts(
         yield [*earlier.tolist(), *last_passage.tolist(), last_token]
     if repeats:
         InputKind.FEW_PASSAGES.warn()
+
+
+def continuing(texts: Texts) -> Callable[[ArrayLike], Ints]:
+    """Finds the rest of the passage that has these tokens in it. It is empty if none has."""
+    count = min(len(texts.lengths), SEARCHED_PASSAGES)
+    passages = [texts.tokens(index)[:CHOSEN_TOKENS] for index in range(count)]
+    places = {
+        tuple(tokens[end - LEAST_SHARED_TOKENS : end]): passage[end:]
+        for passage in passages
+        for tokens in [passage.tolist()]
+        for end in range(LEAST_SHARED_TOKENS, len(tokens))
+    }
+    return lambda tokens: places.get(tuple(np.asarray(tokens).tolist()), passages[0][:0])
 
 
 def _ends(stitching: Stitching, passage: int, context: int) -> range:

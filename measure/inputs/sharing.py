@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvfill.measure.inputs.arrivals import NO_TURN, Arrivals, arrivals_of, previous_turns
-from kvfill.measure.inputs.prefixes import Prefixes, prefixes_held
+from kvfill.measure.inputs.prefixes import PREFIX, Prefixes, prefixes_held
 from kvfill.measure.inputs.trace_table import Ints, Trace
 
 Tokens: TypeAlias = NDArray[np.int32]
@@ -47,18 +47,32 @@ def sharing_among(arrivals: Arrivals, lengths: Ints, prefixes: Prefixes) -> Shar
     return sharing
 
 
+def with_turns(arrivals: Arrivals, prefixes: Prefixes) -> Prefixes:
+    """The tree, with each prompt that a next turn begins with. It changes `arrivals`."""
+    before, lengths, own = previous_turns(arrivals), arrivals["prompt_len"], arrivals["prefix"]
+    grows = arrivals["continues"] & (before != NO_TURN) & (lengths[before] <= lengths)
+    known = np.append(prefixes["tokens"], 0)[own]
+    later = np.flatnonzero(grows & (lengths[before] > known))
+    earlier, nodes = before[later], len(prefixes) + np.arange(len(later))
+    own[later] = nodes
+    turns = np.zeros(len(later), PREFIX)
+    turns["parent"], turns["tokens"], turns["is_shared"] = own[earlier], lengths[earlier], True
+    own[earlier] = nodes
+    return np.concatenate([prefixes, turns])
+
+
 class SharedPrompts:
     """It keeps each token once, and puts a prompt together when it is asked for."""
 
     def __init__(self, lengths: Sequence[int], sharing: Sharing, own_tokens: OwnTokens) -> None:
         self._parents, self._shared = sharing.parents.tolist(), sharing.tokens.tolist()
-        self._own = own_tokens(lengths, (np.array(lengths) - sharing.tokens).tolist())
+        self.own = own_tokens(lengths, (np.array(lengths) - sharing.tokens).tolist())
 
     def __getitem__(self, index: int) -> Tokens:
-        pieces, stop = [self._own[index]], self._shared[index]
+        pieces, stop = [self.own[index]], self._shared[index]
         while stop:
             index = self._parents[index]
             if self._shared[index] < stop:
-                pieces.append(self._own[index][: stop - self._shared[index]])
+                pieces.append(self.own[index][: stop - self._shared[index]])
                 stop = self._shared[index]
         return np.concatenate(pieces[::-1])

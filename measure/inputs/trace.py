@@ -77,6 +77,7 @@ def read_requests_of(
     say: Say,
     rate: float | None = None,
     output_len: int | None = None,
+    times_first_tokens: bool = False,
 ) -> Trace:
     """With all that sizing needs, or an error that says what is missing. Text needs `tokenize`.
 
@@ -98,8 +99,9 @@ def read_requests_of(
             f"{trace.name} has no output lengths: name their field with --output-field, or give "
             "one for all with --output-len"
         )
-    if not (decoding_requests(trace, say) & (outputs > 1)).any():
-        raise KVFillError(f"no request of {trace.name} has a second output token to time")
+    least, which = (1, "first") if times_first_tokens else (2, "second")
+    if not (decoding_requests(trace, say) & (outputs >= least)).any():
+        raise KVFillError(f"no request of {trace.name} has a {which} output token to time")
     if len(trace) > 1 and not rate and not (trace.opens_a_session & (times > 0)).any():
         say("All of its sessions begin at the same moment. --rate would spread them out.")
     return trace

@@ -21,6 +21,7 @@ class Workload:
     prefilled_tokens: int = 0  # the most of a prompt that the engine computes
     texts: Texts | None = None  # of the recording that is replayed
     traffic: Mix | None = None  # from a file, in place of contexts
+    may_prefill: bool = False  # Its strategy does not fill every prompt.
 
     @property
     def stitches(self) -> bool:

@@ -46,6 +46,11 @@ class SizeChange(Model):
     paired_requests: int | None = None
     tpot_ms: tuple[float | None, float | None] = (None, None)
     tpot_change: Change | None = None
+    ttft_change: Change | None = None
+    # Where a replica prefills: the mean of the first tokens that were measured, and so on.
+    ttft_ms: tuple[float | None, float | None] = (None, None)
+    prefix_hit_rate: tuple[float | None, float | None] = (None, None)
+    decided_by: tuple[str | None, str | None] = (None, None)
     preempted_share: tuple[float | None, float | None] = (None, None)
     over_limit: bool
 

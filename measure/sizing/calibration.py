@@ -21,7 +21,9 @@ from kvfill.measure.inputs.trace_table import Floats
 from kvfill.measure.inputs.workload import Workload, longest_context
 from kvfill.measure.results.timer import first_token_ms, time_run
 from kvfill.measure.sizing.latency import LatencyModel
+from kvfill.measure.sizing.prefill_calibration import calibrate_prefill, prefill_rules_of
 from kvfill.measure.sizing.replica import FULL, CacheUse, Limits, ReplicaModel
+from kvfill.measure.sizing.slo import SLO
 
 STEPS = 20
 # Batches grow until a token takes so many times the target.
@@ -29,6 +31,7 @@ REACH = 2.0
 # Between two batches, more are measured while a straight line is off by more than this.
 TOLERANCE, MOST_REFINEMENTS = 0.03, 16
 SAMPLED_REQUESTS = 100_000
+PREFILL_BATCH = 8  # A step of a prefill pool has few requests, and its time goes to their chunks.
 
 
 class Calibration(NamedTuple):
@@ -38,16 +41,22 @@ class Calibration(NamedTuple):
 
 
 def calibrate(
-    backend: TrafficBackend, workload: Workload, arrivals: Arrivals, target: float, most: int
+    backend: TrafficBackend, workload: Workload, arrivals: Arrivals, slo: SLO, most: int
 ) -> Calibration:
     """At the traffic's own contexts, and with up to `most` requests."""
-    batches = _Batches(backend, workload, target)
+    rules = prefill_rules_of(backend, workload) if slo.first_token else None
+    batches = _Batches(backend, workload, slo.seconds)
     # So that no timed step pays for the engine's first use.
     backend.run(workload.made_up_prompts([2], 0), 2)
     longest = max(2, longest_context(backend.info, workload.output_len))
     for context in _contexts(arrivals, longest):
-        batches.measure_curve(context, min(most, SEARCHED_BATCH))
-    return batches.calibration()
+        batches.measure_curve(context, min(most, SEARCHED_BATCH if slo.decodes else PREFILL_BATCH))
+    found = batches.calibration()
+    if not (rules and slo.first_token):
+        return found
+    longest, latency = int(arrivals["prompt_len"].max()), found.model.latency
+    prefill = calibrate_prefill(backend, workload, rules, latency, longest, slo.first_token)
+    return found._replace(model=found.model._replace(prefill=prefill))
 
 
 def _contexts(arrivals: Arrivals, longest: int) -> list[int]:
@@ -68,6 +77,7 @@ class _Batches:
         self._curves: dict[int, dict[int, float]] = {}
         self._limits: dict[int, int] = {}  # for a context, the batch beyond which it was refused
         self._scatter: list[Floats] = []
+        self._yields: list[float] = []
         self._uses: list[CacheUse] = []
         self._admissions: list[tuple[int, int, float]] = []  # requests, tokens and seconds
 
@@ -105,6 +115,7 @@ class _Batches:
         half = self._workload.output_len / 2
         grown = {context + half: curve for context, curve in curves.items()}
         latency = LatencyModel.of_curves(grown, np.concatenate(self._scatter))
+        latency = latency._replace(tokens_per_step=float(np.median(self._yields)))
         largest = max(map(max, curves.values()))
         limits = Limits(shares_prefixes=self._backend.caches_prefixes).fitted(self._uses)
         for context, batch in self._limits.items():
@@ -157,10 +168,10 @@ class _Batches:
         timing = time_run(run)
         if timing is None:
             return min(batch - 1, _most_together(run))
-        self._curves[context][batch] = (
-            timing.tpot_ms(backend.info.num_speculative_tokens > 0) / 1000
-        )
+        speculates = backend.info.num_speculative_tokens > 0
+        self._curves[context][batch] = timing.tpot_ms(speculates) / 1000
         self._scatter.append(timing.durations_ms / timing.step_ms_median)
+        self._yields.append(float(timing.tokens_per_request.mean()) if speculates else 1.0)
         if run.cache_usage:
             self._uses.append(CacheUse(batch, batch * context, run.cache_usage))
         waited = float(np.max(first_token_ms(run.timeline))) - timing.step_ms_median

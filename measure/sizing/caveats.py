@@ -17,8 +17,12 @@ class SizeKind(Kind):
         "so. If its log only rounded the times, the real traffic is smoother and easier to hold."
     )
     UNSTEADY_TRIALS = (
-        "The last trial of the answer took {ms:.3g} ms for a token where {forecast:.3g} were "
+        "The last trial of the answer took {ms:.3g} ms for {what} where {forecast:.3g} were "
         "forecast. The server's pace is not steady, so another run could give another answer."
+    )
+    LUCKY_POOL = (
+        "By the simulation, {more} replicas would not hold this trace although {replicas} do. "
+        "Which requests meet on a replica is chance, and other traffic like this may need more."
     )
     STARTS_DISAGREE = (
         "The engine's starts needed {answers} replicas. The answer and its trials are those of "
@@ -34,4 +38,23 @@ class SizeKind(Kind):
     )
     SHORT_WINDOW = (
         "only {steps} steps were timed, and p{percentile:g} needs {needed}: raise --window"
+    )
+    FEW_FIRST_TOKENS = (
+        "The answer's trials timed {count} first tokens, and p{percentile:g} needs {needed}. So "
+        "the tail rests on the simulation more than on them."
+    )
+    SLOW_PROMPTS = "Even on an idle replica, {which}."
+    COLD_START = (
+        "The hardest window lies at the trace's beginning, where the prefix caches are empty: it "
+        "has {cold:.0%} of hits, and the later trace {warm:.0%}. A pool that has been running may "
+        "need fewer replicas."
+    )
+    HYBRID_CACHE = (
+        "This model has windowed or recurrent layers. The warm cache has their state wherever a "
+        "trial's prompt goes on from a prefix. A real server keeps it in fewer places and evicts "
+        "it sooner, so it may hit less and need more replicas."
+    )
+    OTHER_HIT_RATE = (
+        "the server's prefix cache had {measured:.0%} of the prompt tokens, where {forecast:.0%} "
+        "were forecast"
     )

@@ -1,14 +1,45 @@
 """Finds the caveats of a sizing."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from kvfill.measure.caveats import Caveat, of_places
 from kvfill.measure.engines.checks import Decoded, of_decoding
 from kvfill.measure.results.intervals import steps_for
 from kvfill.measure.sizing.caveats import SizeKind
+from kvfill.measure.sizing.estimates import hit_rate
 from kvfill.measure.sizing.result import SizeProvenance, SizeResult, Trial
+from kvfill.measure.sizing.search import Simulator
+from kvfill.measure.sizing.traffic import Traffic
+from kvfill.measure.sizing.words import slow_prompts
 
 COSTLY_FILL = 0.05
+# Two shares of prefix hits differ if they are this far apart.
+HIT_RATES_APART = 0.1
+
+
+def of_the_simulation(
+    result: SizeResult, simulator: Simulator, traffic: Traffic
+) -> Iterator[Caveat]:
+    prefill, estimates = simulator.model.prefill, result.estimates
+    if not estimates:
+        return
+    replicas, start = estimates.pool.replicas, result.traffic.window_start_s
+    if not result.provenance.replicas:
+        busiest = simulator.busiest_parts(replicas)
+        if failing := [more for more in (replicas + 1, replicas + 2) if not busiest.holds(more)]:
+            yield SizeKind.LUCKY_POOL(more=failing[0], replicas=replicas)
+    if result.slow_prompts:
+        yield SizeKind.SLOW_PROMPTS(which=slow_prompts(result))
+    if not (prefill and estimates.pool.prefix_hit_rate):
+        return
+    if not prefill.rules.has_only_full_attention:
+        yield SizeKind.HYBRID_CACHE()
+    if replicas > 1 and start < traffic.start + traffic.window:
+        stop = start + traffic.window
+        cold, warm = hit_rate(simulator, replicas, start, stop), hit_rate(simulator, replicas, stop)
+        if warm > cold + HIT_RATES_APART:
+            yield SizeKind.COLD_START(cold=cold, warm=warm)
 
 
 def of_result(result: SizeResult, of_the_server: Sequence[Sequence[Caveat]]) -> Iterator[Caveat]:
@@ -21,7 +52,13 @@ def of_result(result: SizeResult, of_the_server: Sequence[Sequence[Caveat]]) -> 
     answering = [each for each in result.plain_trials if each.replicas == result.replicas]
     if answering and not (result.provenance.replicas or any(t.as_forecast for t in answering)):
         last = answering[-1]
-        yield SizeKind.UNSTEADY_TRIALS(ms=last.held_ms or 0, forecast=last.forecast_ms or 0)
+        pairs = (last.held_ms, last.forecast_ms), (last.held_ttft_ms, last.forecast_ttft_ms)
+        ms, forecast = max(pairs, key=lambda pair: abs(math.log((pair[0] or 1) / (pair[1] or 1))))
+        what = "a token" if ms == last.held_ms else "the first token"
+        yield SizeKind.UNSTEADY_TRIALS(ms=ms or 0, what=what, forecast=forecast or 0)
+    percentile, count = result.provenance.percentile, result.timed_first_tokens
+    if result.complete and percentile and count and count < (needed := steps_for(percentile)):
+        yield SizeKind.FEW_FIRST_TOKENS(count=count, percentile=percentile, needed=needed)
     decoded = [
         Decoded(
             number,
@@ -30,7 +67,7 @@ def of_result(result: SizeResult, of_the_server: Sequence[Sequence[Caveat]]) -> 
             trial.engine_step_ms,
             trial.acceptance_length,
             trial.fidelity,
-            trial.prefilled_tokens,
+            trial.prefilled_tokens if trial.role == "decode" else 0,
         )
         for number, trial in numbered
     ]
@@ -45,9 +82,13 @@ def _of_trial(trial: Trial, provenance: SizeProvenance) -> Iterator[Caveat]:
         return
     if (trial.fill_share or 0) > COSTLY_FILL:
         yield SizeKind.COSTLY_FILL(share=trial.fill_share)
+    hits, forecast = trial.prefix_hit_rate, trial.forecast_hit_rate
+    if hits is not None and forecast is not None and abs(hits - forecast) > HIT_RATES_APART:
+        yield SizeKind.OTHER_HIT_RATE(measured=hits, forecast=forecast)
     percentile = provenance.percentile
     if (
         percentile
+        and trial.role != "prefill"
         and provenance.percentile_of == "tokens"
         and trial.timed_steps < steps_for(percentile)
     ):

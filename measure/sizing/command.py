@@ -9,19 +9,29 @@ from kvfill.measure.sizing.ranking import Sizings, rank_sizings, require_alike
 from kvfill.measure.sizing.report import (
     details_table,
     estimates_table,
+    findings,
     hours_table,
     size_report,
-    trials_report,
 )
-from kvfill.measure.sizing.result import SizeResult
+from kvfill.measure.sizing.result import Role, SizeResult
 from kvfill.measure.sizing.starts import over_starts
 
-LEFT_OUT = (
-    "Prefill, and the transfer of KV to the decode pool. A wait here is no time to first token, "
-    "and a server that also prefills needs more replicas.",
+TRANSFER = (
+    "The transfer of KV from the prefill pool to the decode pool, which delays the second token."
+)
+LEFT_OUT: dict[Role, list[str]] = {
+    "decode": [
+        "Prefill, and the transfer of KV to the decode pool. A wait here is no time to first "
+        "token, and a server that also prefills needs more replicas."
+    ],
+    "prefill": ["Decoding.", TRANSFER],
+    "split": [TRANSFER],
+    "both": [],
+}
+ALWAYS_LEFT_OUT = [
     "A router that knows each replica's prefixes.",
     "Spare replicas, for failures and for traffic beyond this trace's.",
-)
+]
 LISTED_HOURS = 7 * 24
 
 
@@ -31,28 +41,37 @@ def _page(sizings: Sizings, ranking: Ranking) -> Page:
     from kvfill.measure.results.canvas import as_images, drawing
     from kvfill.measure.sizing.plots import plots_of
 
-    is_one, best_name = len(sizings) == 1, next(iter([*ranking.winners, *sizings]))
-    best, sections = sizings[best_name], {}
+    is_one, best_names = len(sizings) == 1, ranking.winners or list(sizings)[:1]
+    best, sections, plotted = sizings[best_names[0]], {}, {}
     for name, result in sizings.items():
-        of = "" if is_one else f" of {name}"
         report = size_report(result)
-        estimates, hours = estimates_table(result), hours_table(result)
+        of = "" if is_one else f" of {name}"
         sections[f"Measured: trials{of}"] = report._replace(notes=[]) if is_one else report
-        sections[f"Measured: details{of}"] = report._replace(table=details_table(result), notes=[])
-        if estimates.rows:
-            sections[f"Estimated: other questions{of}"] = report._replace(table=estimates, notes=[])
-        if name == best_name and 1 < len(hours.rows) <= LISTED_HOURS:
-            sections[f"Estimated: each hour{of}"] = report._replace(table=hours, notes=[])
-    notes = [*words.measured(best), *words.estimated(best)] if is_one else ranking.notes
+        for role, pool in result.pools.items() or [(None, result)]:
+            its = f"{of}, for {role}" if role else of
+            tables = {f"Measured: details{its}": details_table(pool)}
+            tables[f"Estimated: other questions{its}"] = estimates_table(pool)
+            if name in best_names:
+                plotted[its.replace(" of ", ", with ", 1)] = pool
+                if 1 < len((hours := hours_table(pool)).rows) <= LISTED_HOURS:
+                    tables[f"Estimated: each hour{its}"] = hours
+            for heading, table in tables.items():
+                if table.rows:
+                    sections[heading] = report._replace(table=table, notes=[])
+    roles = [sizings[name].provenance.role for name in best_names]
+    whole = roles[0] if len(roles) == 1 else "split"
     with drawing():
-        of = "" if is_one else f", with {best_name}"
+        plots = {x + of: axes for of, pool in plotted.items() for x, axes in plots_of(pool).items()}
         return Page(
-            title=trials_report(best).title,
+            title=size_report(best).title,
             headlines=words.headlines(best) if is_one else ranking.headlines,
-            images=as_images({caption + of: axes for caption, axes in plots_of(best).items()}),
+            images=as_images(plots),
             sections=sections,
-            notes=[words.traffic_in_words(best.traffic), *notes],
-            left_out=LEFT_OUT,
+            notes=[
+                words.traffic_in_words(best.traffic, best.provenance.role),
+                *(findings(best) if is_one else ranking.notes),
+            ],
+            left_out=[*LEFT_OUT[whole], *ALWAYS_LEFT_OUT],
         )
 
 

@@ -14,10 +14,14 @@ from kvfill.measure.results.difference import (
 from kvfill.measure.results.layout import Column, Report, share, table_of
 from kvfill.measure.results.models import Change, differing
 from kvfill.measure.sizing import pairs
+from kvfill.measure.sizing.ranking import scope_of
 from kvfill.measure.sizing.result import SizeResult
-from kvfill.measure.sizing.words import money
+from kvfill.measure.sizing.words import limit_in_a_table, money
 
-FIGURES = ("replicas", "devices", "requests_per_s_per_replica", "cost_per_million_tokens")
+FIGURES = (
+    *("replicas", "devices", "requests_per_s_per_replica", "cost_per_million_tokens"),
+    *("prefix_hit_rate", "decided_by"),
+)
 
 
 def diff_sizings(a: SizeResult, b: SizeResult, fail_over: float | None) -> DiffResult:
@@ -25,23 +29,25 @@ def diff_sizings(a: SizeResult, b: SizeResult, fail_over: float | None) -> DiffR
 
     With a given pool it loses by the time that the same requests take.
     """
+    if scope_of(a) != scope_of(b):
+        roles = f"--role {a.provenance.role} and B --role {b.provenance.role}"
+        raise KVFillError(f"A has {roles}, so they are not for the same work")
     is_given = bool(a.provenance.replicas)
     if fail_over is not None and not (b.complete and (a.complete if is_given else a.replicas)):
         side = "A has no number of replicas" if b.complete else "B is not complete"
         raise KVFillError(f"{side}, so B cannot pass: size it again")
     figures: dict[str, Any] = {name: (getattr(a, name), getattr(b, name)) for name in FIGURES}
-    change, limit = (
-        SizeChange(**figures, over_limit=False),
-        math.inf if fail_over is None else fail_over / 100,
-    )
-    noise = math.expm1(math.hypot(*map(pairs.reach_of_starts, (a, b))))
-    if is_given:
-        change = change.model_copy(update=pairs.compared(a, b))
-        assert change.tpot_change is not None
-        loss, least = change.tpot_change.estimate, change.tpot_change.low
-    else:
-        loss = least = _loss(a, b)
-    is_over = loss > limit and least > noise
+    figures["ttft_ms"] = tuple(side.ttft_ms and side.ttft_ms.mean for side in (a, b))
+    change = SizeChange(**figures | (pairs.compared(a, b) if is_given else {}), over_limit=False)
+    limit = math.inf if fail_over is None else fail_over / 100
+    # Each is a loss, the least that it could be, and which time it is of.
+    losses: list[tuple[float, float, pairs.Time | None]] = [
+        (each.estimate, each.low, time) for time, each in _changes(change).items()
+    ] or [(_loss(a, b), _loss(a, b), None)]
+    loss, is_over = max(each[0] for each in losses), False
+    for estimate, least, time in losses:
+        noise = math.expm1(math.hypot(*(pairs.reach_of_starts(side, time) for side in (a, b))))
+        is_over |= estimate > limit and least > noise
     result = DiffResult(
         points=[],
         sizing=change.model_copy(update={"over_limit": is_over}),
@@ -59,8 +65,8 @@ def diff_sizings(a: SizeResult, b: SizeResult, fail_over: float | None) -> DiffR
 def sizings_diff_report(result: DiffResult) -> Report:
     change, notes = result.sizing, provenance_notes(result)
     assert change is not None
-    if change.tpot_change:
-        return _report_of_pairs(result, change, change.tpot_change)
+    if _changes(change):
+        return _report_of_pairs(result, change)
     costs = [cost and money(cost) for cost in change.cost_per_million_tokens]
     columns: list[Column[int]] = [
         Column("result", "", lambda side: "AB"[side]),
@@ -68,6 +74,8 @@ def sizings_diff_report(result: DiffResult) -> Report:
         Column("devices", "", lambda side: change.devices[side]),
         Column("requests/s a replica", "", lambda side: change.requests_per_s_per_replica[side]),
         Column("cost a million", "", lambda side: costs[side]),
+        *_prefill_columns(change),
+        Column("decided by", "", lambda side: limit_in_a_table(change.decided_by[side])),
     ]
     if result.failed:
         notes.append(
@@ -78,20 +86,38 @@ def sizings_diff_report(result: DiffResult) -> Report:
     return Report("B against A", table_of(columns, [0, 1]), result.warnings, notes)
 
 
-def _report_of_pairs(result: DiffResult, sizing: SizeChange, change: Change) -> Report:
+def _changes(sizing: SizeChange) -> dict[pairs.Time, Change]:
+    changes: dict[pairs.Time, Change | None] = {
+        "tpot": sizing.tpot_change,
+        "ttft": sizing.ttft_change,
+    }
+    return {time: change for time, change in changes.items() if change}
+
+
+def _prefill_columns(sizing: SizeChange) -> list[Column[int]]:
+    return [
+        Column("TTFT mean ms", "", lambda side: sizing.ttft_ms[side]),
+        Column("hits", "", lambda side: share(sizing.prefix_hit_rate[side])),
+    ]
+
+
+def _report_of_pairs(result: DiffResult, sizing: SizeChange) -> Report:
     columns: list[Column[int]] = [
         Column("result", "", lambda side: "AB"[side]),
         Column("meets the target", "", lambda side: "yes" if sizing.replicas[side] else "no"),
         Column("request TPOT ms", "", lambda side: sizing.tpot_ms[side]),
+        *_prefill_columns(sizing),
         Column("preempted", "", lambda side: share(sizing.preempted_share[side])),
     ]
-    verdict = "B is slower" if change.estimate > 0 else "B is quicker"
-    notes = [
-        *provenance_notes(result),
-        f"{verdict if change.measurable else 'No change is measurable'}: over the same "
-        f"{sizing.paired_requests} requests, the time for a token changed by "
-        f"{change.estimate:+.1%} ({change.low:+.1%} to {change.high:+.1%}).",
-    ]
+    notes = provenance_notes(result)
+    for time, change in _changes(sizing).items():
+        verdict = "B is slower" if change.estimate > 0 else "B is quicker"
+        what = "for a token" if time == "tpot" else "to the first token"
+        notes.append(
+            f"{verdict if change.measurable else 'No change is measurable'}: over the same "
+            f"{sizing.paired_requests} requests, the time {what} changed by "
+            f"{change.estimate:+.1%} ({change.low:+.1%} to {change.high:+.1%})."
+        )
     if result.failed:
         notes.append(f"Failed: B is over {result.fail_over:g}% slower.")
     elif result.passed:
@@ -102,6 +128,12 @@ def _report_of_pairs(result: DiffResult, sizing: SizeChange, change: Change) -> 
 def _loss(a: SizeResult, b: SizeResult) -> float:
     if not (a.replicas and b.replicas):
         return math.inf
+    if a.pools and b.pools:  # Each counts by its share of the devices.
+        sizes = {role: pool.devices or pool.replicas or 0 for role, pool in a.pools.items()}
+        losses = (size * _loss(a.pools[role], b.pools[role]) for role, size in sizes.items())
+        return sum(losses) / sum(sizes.values())
+    if a.pools or b.pools:
+        return (b.devices / a.devices if a.devices and b.devices else b.replicas / a.replicas) - 1
     each_a, each_b = (a.provenance.devices, b.provenance.devices)
     if not (each_a and each_b):
         each_a = each_b = 1

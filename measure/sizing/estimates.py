@@ -2,15 +2,20 @@
 
 import math
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 
+from kvfill.measure.inputs.sharing import sharing_among
+from kvfill.measure.inputs.trace_table import Floats
 from kvfill.measure.sizing.result import (
     Estimates,
     Needed,
     Obstacle,
     PoolEstimate,
     SizeProvenance,
+    SizeResult,
+    SlowPrompts,
     TrafficSummary,
 )
 from kvfill.measure.sizing.search import Simulator
@@ -23,11 +28,67 @@ MULTIPLES = (1.5, 2.0)
 TARGETS = (0.5, 0.75, 1.0, 1.5, 2.0)  # as multiples of the one that was asked for
 
 
-def estimates_of(
-    simulator: Simulator,
-    traffic: Traffic,
-    replicas: int,
-    provenance: SizeProvenance,
+def with_estimates(
+    result: SizeResult, simulator: Simulator, traffic: Traffic, answer: int | None
+) -> SizeResult:
+    replicas = answer or result.provenance.replicas
+    if not replicas:
+        slow = _slow_prompts(simulator, simulator.most_replicas)
+        figures = {"obstacle": _obstacle(simulator, slow), "slow_prompts": slow}
+        return result.model_copy(update=figures)
+    failing = replicas - bool(answer)
+    is_met = failing and not simulator.holds(failing)
+    limit = simulator.limit_met(failing) if is_met else simulator.nearest_target(replicas)
+    start = simulator.worst_start(replicas, simulator.nearest_target(replicas))
+    return result.model_copy(
+        update={
+            "traffic": traffic.summary_at(start),
+            "estimates": _estimates(simulator, traffic, replicas, result.provenance),
+            "decided_by": limit,
+            "slow_prompts": _slow_prompts(simulator, replicas),
+        }
+    )
+
+
+def hit_rate(simulator: Simulator, replicas: int, since: float, until: float = math.inf) -> float:
+    """Of the prompt tokens that arrive in between."""
+    hits = tokens = 0
+    for part, simulated in simulator.simulated_parts(replicas):
+        progress = simulated.progress
+        came = (progress["arrived"] >= max(since, part.start)) & (progress["arrived"] < until)
+        hits += progress["hit"][came].sum()
+        tokens += part.arrivals["prompt_len"][came].sum()
+    return float(hits / max(1, tokens))
+
+
+def _slow_prompts(simulator: Simulator, replicas: int) -> SlowPrompts | None:
+    """With the prefix hits that they get in this pool."""
+    target, found = simulator.slo.first_token, {}
+    for part, simulated in simulator.simulated_parts(replicas) if target else ():
+        prompts, progress = part.arrivals["prompt_len"], simulated.progress
+        uncached = prompts - progress["hit"]
+        seconds = simulator.model.first_token_alone(prompts, uncached)
+        was_admitted = (progress["tick"] > 0) & (progress["began"] < np.inf)
+        for row in np.flatnonzero((seconds > (target or 0)) & was_admitted):
+            # Parts overlap by a window.
+            found[part.arrivals[row].tobytes()] = seconds[row], part, progress, row
+    if not found:
+        return None
+    slowest, part, progress, row = max(found.values(), key=itemgetter(0))
+    earlier = part.arrivals[: row + 1]
+    shared = sharing_among(earlier, earlier["prompt_len"], simulator.prefixes).tokens[-1]
+    return SlowPrompts(
+        count=len(found),
+        start_s=progress["arrived"][row],
+        tokens=earlier["prompt_len"][-1],
+        uncached_tokens=earlier["prompt_len"][-1] - progress["hit"][row],
+        ms=1000 * slowest,
+        shared_tokens=shared,
+    )
+
+
+def _estimates(
+    simulator: Simulator, traffic: Traffic, replicas: int, provenance: SizeProvenance
 ) -> Estimates:
     most = FARTHEST * (replicas + 1)
     estimates = Estimates(
@@ -46,21 +107,26 @@ def estimates_of(
         needed = busiest.multiplied(multiple).fewest(round(multiple * replicas), replicas, most)
         estimates.by_traffic.append(Needed(replicas=needed, traffic_multiple=multiple))
     for factor in TARGETS:
-        other = replace(busiest, slo=slo._replace(seconds=factor * slo.seconds))
+        other = replace(busiest, slo=slo.scaled(factor))
         # A tighter target needs no fewer, and a looser one no more.
         bounds = (replicas, most) if factor < 1 else (1, replicas)
         needed = replicas if factor == 1 else other.fewest(replicas, *bounds)
         needed = needed if factor < 1 else needed or replicas
-        ms = factor * provenance.max_tpot_ms
-        estimates.by_target.append(Needed(replicas=needed, max_tpot_ms=ms))
+        tpot, ttft = (ms and factor * ms for ms in (provenance.max_tpot_ms, provenance.max_ttft_ms))
+        estimates.by_target.append(Needed(replicas=needed, max_tpot_ms=tpot, max_ttft_ms=ttft))
     estimates.by_hour.extend(_by_hour(simulator, traffic, replicas))
     return estimates
 
 
-def obstacle_of(simulator: Simulator) -> Obstacle:
+def _obstacle(simulator: Simulator, slow: SlowPrompts | None) -> Obstacle:
     """Where no number of replicas holds."""
     replicas, latency, slo = simulator.most_replicas, simulator.model.latency, simulator.slo
-    share = simulator.hardest(replicas, simulator.limit_met(replicas))
+    limit = simulator.limit_met(replicas)
+    if slow and limit == "first_token":
+        return Obstacle(
+            cause="prompts", start_s=slow.start_s, context=slow.tokens, ms=slow.ms, at_once=1
+        )
+    share = simulator.hardest(replicas, limit)
     arrivals = share.arrivals
     contexts = arrivals["prompt_len"] + arrivals["output_len"]
     paces = latency.pace(np.ones(len(arrivals), np.int64), contexts.astype(np.float64))
@@ -82,15 +148,23 @@ def obstacle_of(simulator: Simulator) -> Obstacle:
 def _pool(simulator: Simulator, summary: TrafficSummary, replicas: int) -> PoolEstimate:
     windows, slo, points = simulator.windows(replicas), simulator.slo, len(summary.mean_loads)
     windows = windows[windows["peak_requests"] > 0]
-    ms, worst = 1000 * slo.statistic(windows), np.zeros(points)
     middles = (windows["start"] + summary.window_s / 2) / summary.seconds
-    np.maximum.at(worst, (middles * points).astype(np.int64).clip(0, points - 1), ms)
+
+    def each_worst(ms: Floats) -> list[float | None]:
+        worst = np.zeros(points)
+        np.maximum.at(worst, (middles * points).astype(np.int64).clip(0, points - 1), ms)
+        return [round(each, 3) or None for each in worst.tolist()]
+
+    ms, first_ms = 1000 * slo.statistic(windows), 1000 * slo.first_statistic(windows)
     return PoolEstimate(
         replicas=replicas,
         failures=slo.failures(windows),
         held_ms=ms.max(),
         failing_share=np.any(list(slo.missed(windows).values()), axis=0).mean(),
-        each_held_ms=[round(each, 3) or None for each in worst.tolist()],
+        each_held_ms=each_worst(ms),
+        held_ttft_ms=first_ms.max() or None,
+        each_ttft_ms=each_worst(first_ms) if slo.first_token else [],
+        prefix_hit_rate=hit_rate(simulator, replicas, -math.inf) if slo.first_token else None,
     )
 
 

@@ -1,5 +1,7 @@
 """The figures of a trial, as they were measured."""
 
+from typing import Any
+
 import numpy as np
 
 from kvfill.measure.inputs.trace_table import Floats
@@ -8,7 +10,8 @@ from kvfill.measure.sizing.replica import Limits
 from kvfill.measure.sizing.result import Moment, Spread, Trial
 
 MOMENTS = 60
-# The client is behind its schedule when 1% of the requests go out later than this and two tokens.
+# The client is behind its schedule when 1% of the requests go out later than this and two tokens,
+# or in a prefill pool a twentieth of the target.
 LATE_MS = 50
 
 
@@ -17,10 +20,13 @@ def trial_of(seen: Observation, limits: Limits, replicas: int, multiple: float) 
     plan, replay, gaps, slo, tally = seen.plan, seen.replay, seen.gaps, seen.slo, seen.tally()
     is_timed, failures = bool(tally["times"][0]), slo.failures(tally)
     was_sent = replay.sent_at < seen.stop
-    lags = _spread((replay.sent_at[was_sent] - replay.due_at[was_sent]) * 1000)
+    lags = spread_of((replay.sent_at[was_sent] - replay.due_at[was_sent]) * 1000)
     # A server that is done early has not been slow for the rest of the window.
     seconds = max(seen.stop - plan.lead, 1e-3)
     outputs = plan.arrivals["output_len"] + plan.generated
+    served = (gaps.num_tokens / outputs[gaps.request]).sum()
+    if not slo.decodes:
+        served = np.count_nonzero((seen.firsts > plan.lead) & (seen.firsts <= seen.stop))
     moments = _moments(seen, limits)
     usages = [moment.cache_usage for moment in moments if moment.cache_usage is not None]
     read = [each.fullest for each in replay.readings if each.time >= plan.lead]
@@ -36,16 +42,16 @@ def trial_of(seen: Observation, limits: Limits, replicas: int, multiple: float) 
         queued_requests=int(seen.is_queued.sum()),
         refused_requests=int(seen.is_refused.sum()),
         tokens_per_s=gaps.num_tokens.sum() / seconds,
-        requests_per_s=(gaps.num_tokens / outputs[gaps.request]).sum() / seconds,
+        requests_per_s=served / seconds,
         timed_steps=round(float((gaps.num_steps / seen.batches).sum())),
         held_ms=1000 * slo.statistic(tally)[0] if is_timed else None,
         tpot_ms_mean=gaps.ms.sum() / gaps.num_tokens.sum() if len(gaps.ms) else None,
-        gap_ms=_spread(gaps.ms),
-        request_tpot_ms=_spread(seen.tpots * 1000),
-        wait_ms=_spread(seen.waits * 1000),
+        gap_ms=spread_of(gaps.ms),
+        request_tpot_ms=spread_of(seen.tpots * 1000),
+        wait_ms=spread_of(seen.waits * 1000),
         send_lag_ms=lags,
         client_was_slow=replay.client_was_slow
-        or bool(lags and lags.p99 > max(LATE_MS, 2000 * slo.seconds)),
+        or bool(lags and lags.p99 > max(LATE_MS, (2000 if slo.decodes else 50) * slo.seconds)),
         engine_step_ms=replay.engine_step_ms,
         acceptance_length=max(1, gaps.num_tokens.sum()) / max(1, gaps.num_steps.sum())
         if replay.speculates
@@ -60,7 +66,21 @@ def trial_of(seen: Observation, limits: Limits, replicas: int, multiple: float) 
         each_tpot_ms=_listed(seen.tpots * 1000),
         each_wait_ms=_listed(seen.waits * 1000),
         moments=moments,
+        **(_of_prefill(seen) if plan.warm else {}),
     )
+
+
+def _of_prefill(seen: Observation) -> dict[str, Any]:
+    assert seen.plan.warm
+    return {
+        "role": "both" if seen.slo.decodes else "prefill",
+        "ttft_ms": spread_of(seen.ttfts * 1000),
+        "each_ttft_ms": _listed(seen.ttfts * 1000),
+        "held_ttft_ms": 1000 * seen.slo.first_statistic(seen.tally())[0] or None,
+        "prefix_hit_rate": seen.replay.prefix_hit_rate,
+        "warm_cache_tokens": int(seen.plan.warm.cached["tokens"].sum()),
+        "warm_up_s": seen.replay.warm_up_seconds,
+    }
 
 
 def _moments(seen: Observation, limits: Limits) -> list[Moment]:
@@ -94,7 +114,7 @@ def _moments(seen: Observation, limits: Limits) -> list[Moment]:
     return moments
 
 
-def _spread(values: Floats) -> Spread | None:
+def spread_of(values: Floats) -> Spread | None:
     values = values[~np.isnan(values)]
     if not len(values):
         return None

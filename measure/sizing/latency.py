@@ -33,6 +33,7 @@ class LatencyModel(NamedTuple):
     paces: Floats  # the mean, for each batch and each of those
     # How steps scatter around that: rows of a distance in buckets, and a share of the tokens.
     noise: Floats
+    tokens_per_step: float = 1.0  # that a request gains, with speculation
 
     @classmethod
     def constant(cls, pace: float) -> Self:

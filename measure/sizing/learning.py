@@ -1,14 +1,21 @@
 """What the trials that count add to the calibration."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
+
+from kvfill.measure.inputs.trace_table import Floats
 from kvfill.measure.sizing.calibration import Calibration
 from kvfill.measure.sizing.latency import Steps
 from kvfill.measure.sizing.observation import Load, Observation
+from kvfill.measure.sizing.plan import Plan
 from kvfill.measure.sizing.replica import FULL, CacheUse, Limits, ReplicaModel
+from kvfill.measure.sizing.slo import SLO
 
 JUST_UNDER = 0.99
+FITTING_ROUNDS, HALVINGS, NUDGE, SETTLED = 10, 6, 0.03, 0.99
 
 
 class Lesson(NamedTuple):
@@ -21,6 +28,9 @@ class Lesson(NamedTuple):
     preempted: bool
     denied: Load | None
     most_open: int | None
+    peak_open: int
+    plan: Plan
+    ttfts: Floats
 
     @classmethod
     def of(cls, seen: Observation) -> Self:
@@ -33,13 +43,50 @@ class Lesson(NamedTuple):
             seen.replay.preemptions > 0,
             seen.denied() if has_a_queue else None,
             seen.most_open(),
+            seen.peak_open,
+            seen.plan,
+            seen.ttfts,
         )
 
 
-def learned(calibration: Calibration, lessons: Sequence[Lesson]) -> ReplicaModel:
+def learned(calibration: Calibration, lessons: Sequence[Lesson], slo: SLO) -> ReplicaModel:
     model = calibration.model
     latency = model.latency.corrected([lesson.steps for lesson in lessons])
-    return model._replace(latency=latency, limits=limits_after(calibration, lessons))
+    model = model._replace(latency=latency, limits=limits_after(calibration, lessons))
+    return _with_prefill_fitted(model, lessons, slo) if model.prefill and lessons else model
+
+
+def _with_prefill_fitted(model: ReplicaModel, lessons: Sequence[Lesson], slo: SLO) -> ReplicaModel:
+    """Fits a factor on the cost of chunks, and a delay, to the first tokens that were measured."""
+    prefill, measured = model.prefill, np.concatenate([lesson.ttfts for lesson in lessons])
+    assert prefill
+    step = model.latency.alone(0) * prefill.tokens_per_step
+
+    def corrected(change: Floats) -> ReplicaModel:
+        return model._replace(prefill=prefill.corrected(math.exp(change[0]), change[1]))
+
+    def forecast(change: Floats) -> Floats:
+        each = [lesson.plan.forecast(corrected(change), slo).first_token_s for lesson in lessons]
+        return np.concatenate(each).clip(step)
+
+    # By Gauss and Newton, on logarithms. Two more rows hold both near to the calibration.
+    change, pull = np.zeros(2), np.diag([1 / 3, 0.03 / step])
+
+    def errors_at(change: Floats) -> Floats:
+        return np.append(np.nan_to_num(np.log(measured / forecast(change))), -pull @ change)
+
+    errors, nudges = errors_at(change), np.diag([NUDGE, NUDGE * step])
+    for _ in range(FITTING_ROUNDS):
+        slopes = [(errors - errors_at(change + nudge)) / nudge.sum() for nudge in nudges]
+        move = np.linalg.lstsq(np.stack(slopes, axis=1), errors, rcond=None)[0]
+        # Once a queue forms, times grow far quicker than these slopes say.
+        tried = [change + move / 2**halvings for halvings in range(HALVINGS)]
+        better = ((each, errors_at(each)) for each in tried)
+        found = next((x for x in better if x[1] @ x[1] < SETTLED * (errors @ errors)), None)
+        if found is None:
+            break
+        change, errors = found
+    return corrected(change)
 
 
 def limits_after(calibration: Calibration, lessons: Sequence[Lesson]) -> Limits:

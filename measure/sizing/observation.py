@@ -51,6 +51,11 @@ class Observation:
             model, float(np.median(steps)) if len(steps) else 0
         )
 
+        # Of those that arrive in the window. One with no first token has its wait so far.
+        is_new = self.is_within & (replay.due_at >= plan.lead) & (np.arange(count) >= plan.num_warm)
+        until = np.minimum(self.firsts, plan.lead + plan.seconds + plan.grace)
+        self.ttfts = np.where(is_new & bool(plan.warm), until - replay.sent_at, np.nan)
+
         # As `vllm bench serve` has it: from a request's first token to its last.
         whole = gaps_between(line, -np.inf, self.stop)
         ms, tokens = (np.bincount(whole.request, x, count) for x in (whole.ms, whole.num_tokens))
@@ -59,6 +64,15 @@ class Observation:
     @property
     def peak_requests(self) -> int:
         return int(self.batches.max(initial=0))
+
+    @property
+    def peak_open(self) -> int:
+        """Where they wait for their prefill, those count too."""
+        if not self.plan.warm:
+            return self.peak_requests
+        sent = np.sort(self.replay.sent_at[self.is_within])
+        ended = np.searchsorted(np.sort(self.ends[self.is_within]), sent)
+        return int((np.arange(1, len(sent) + 1) - ended).max(initial=0))
 
     def times(self) -> tuple[Floats, Floats, Floats]:
         """Those that the target is about, how many each stands for, and when each was taken."""
@@ -77,11 +91,19 @@ class Observation:
         tally["requests"] = np.count_nonzero(~np.isnan(self.waits)) + self.is_refused.sum()
         tally["queued"], tally["refused"] = self.is_queued.sum(), self.is_refused.sum()
         tally["preemptions"] = self.replay.preemptions
+        firsts = self.ttfts[~np.isnan(self.ttfts)]
+        tally["first_tokens"], tally["first_total_s"] = len(firsts), firsts.sum()
+        if self.slo.percentile and self.slo.first_token and len(firsts):
+            ones = np.ones(len(firsts))
+            tally["first_percentile_s"] = percentile_of(firsts, ones, self.slo.percentile)
+            tally["slow_first_tokens"] = np.count_nonzero(firsts > self.slo.first_token)
         return tally
 
     def steps(self) -> Steps:
-        """A sample. It ends with the first preemption, after which the batch is not known."""
-        rows = np.flatnonzero(self.gaps.time < self._first_preemption())
+        """A sample of those that only decode. After a preemption, the batch is not known."""
+        gaps = self.gaps
+        has_prefill = self._prefills_between(gaps.time - gaps.ms / 1000, gaps.time)
+        rows = np.flatnonzero((gaps.time < self._first_preemption()) & ~has_prefill)
         every = max(1, len(rows) // SAMPLED_TOKENS)
         rows = np.random.default_rng(0).permutation(rows)[::every]
         rows = rows[self.token_seconds[rows] > 0]
@@ -108,8 +130,11 @@ class Observation:
         return self._fullest(self.gaps.time <= self._first_preemption())
 
     def cache_uses(self) -> list[CacheUse]:
-        readings = [each for each in self.replay.readings if each.time < self._first_preemption()]
-        return [CacheUse(*self.load_at(each.time), each.fullest) for each in readings]
+        return [
+            CacheUse(*self.load_at(time), share)
+            for time, share in self.replay.readings
+            if time < self._first_preemption() and not self._prefills_between(time, time)
+        ]
 
     def denied(self) -> Load | None:
         """The load that the first request to wait too long would have made."""
@@ -128,6 +153,12 @@ class Observation:
         times = self.replay.sent_at[self.is_refused]
         counts = [np.count_nonzero((sent <= time) & (self.ends > time)) for time in times]
         return max(1, int(np.median(counts))) if counts else None
+
+    def _prefills_between(self, since: Floats | float, until: Floats | float) -> NDArray[np.bool_]:
+        """Whether a request was then waiting for the first token of a real prefill."""
+        computes = ~self.is_refused & bool(self.plan.warm)
+        begun = np.searchsorted(np.sort(self.replay.sent_at[computes]), until)
+        return np.asarray(begun > np.searchsorted(np.sort(self.firsts[computes]), since, "right"))
 
     def _fullest(self, among: NDArray[np.bool_]) -> Load:
         if not among.any():
@@ -175,6 +206,7 @@ class Observation:
         filled[order] = spent + np.maximum.accumulate(sent[order] - spent + costs[order])
         allowed = max(self.slo.allowed_wait, WAIT_TOKENS * step) + step + costs
         is_queued = has_waited & (began > np.maximum(since, filled) + allowed)
+        is_queued &= plan.warm is None  # With prefill, the first token has a target of its own.
         return np.where(has_waited, began - np.minimum(since, began), np.nan), is_queued
 
 

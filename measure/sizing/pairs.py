@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -17,30 +18,40 @@ BLOCKS = 10
 RUN_NOISE = 0.01
 
 
-def tpots_of(result: SizeResult) -> dict[str, Floats]:
-    """Each request's TPOT or NaN, by the schedule that it is in."""
+Time: TypeAlias = Literal["tpot", "ttft"]
+
+
+def timed(result: SizeResult) -> list[Time]:
+    """What its requests are compared by."""
+    role = result.provenance.role
+    return ["tpot", "ttft"] if role == "both" else ["ttft"] if role == "prefill" else ["tpot"]
+
+
+def times_of(result: SizeResult, time: Time | None = None) -> dict[str, Floats]:
+    """Each request's or NaN, by the schedule that it is in."""
     runs: dict[str, list[list[float | None]]] = {}
     for trial in _repeatable(result):
-        runs.setdefault(trial.schedule or "", []).append(trial.each_tpot_ms)
+        each = trial.each_tpot_ms if (time or timed(result)[0]) == "tpot" else trial.each_ttft_ms
+        runs.setdefault(trial.schedule or "", []).append(each)
     return {schedule: np.array(each, float).mean(axis=0) for schedule, each in runs.items()}
 
 
 def have_the_same_requests(one: SizeResult, other: SizeResult) -> bool:
-    return bool(tpots_of(one).keys() & tpots_of(other).keys())
+    return bool(times_of(one).keys() & times_of(other).keys())
 
 
-def mean_tpot_ms(result: SizeResult) -> float | None:
-    tpots = np.concatenate([[], *tpots_of(result).values()])
-    return float(np.nanmean(tpots)) if np.isfinite(tpots).any() else None
+def mean_ms(result: SizeResult, time: Time) -> float | None:
+    times = np.concatenate([[], *times_of(result, time).values()])
+    return float(np.nanmean(times)) if np.isfinite(times).any() else None
 
 
 def preempted_share(result: SizeResult) -> float | None:
     return max((trial.preempted_share or 0 for trial in _repeatable(result)), default=None)
 
 
-def reach_of_starts(result: SizeResult) -> float:
+def reach_of_starts(result: SizeResult, time: Time | None = None) -> float:
     """How far another start of its engine could move it, as a logarithm."""
-    logs = np.log(result.start_tpot_ms)
+    logs = np.log(_of_starts(result, time or timed(result)[0]))
     if len(logs) < 2:
         return start_reach(result.provenance.starts)
     return students_t(len(logs) - 1) * float(logs.std(ddof=1)) / math.sqrt(len(logs))
@@ -48,23 +59,22 @@ def reach_of_starts(result: SizeResult) -> float:
 
 def compared(a: SizeResult, b: SizeResult) -> dict[str, object]:
     """The fields of a `SizeChange`."""
-    before, after = _paired(a, b)
-    return {
-        "paired_requests": len(before),
-        "tpot_ms": (float(before.mean()), float(after.mean())),
-        "tpot_change": change_of(a, b),
-        "preempted_share": (preempted_share(a), preempted_share(b)),
-    }
+    fields: dict[str, object] = {"preempted_share": (preempted_share(a), preempted_share(b))}
+    for time in reversed(timed(a)):
+        before, after = _paired(a, b, time)
+        fields[f"{time}_ms"] = float(before.mean()), float(after.mean())
+        fields |= {f"{time}_change": change_of(a, b, time), "paired_requests": len(before)}
+    return fields
 
 
-def change_of(a: SizeResult, b: SizeResult) -> Change:
-    before, after = _paired(a, b)
+def change_of(a: SizeResult, b: SizeResult, time: Time) -> Change:
+    before, after = _paired(a, b, time)
     logs = np.log(after / before)
     blocks = [block.mean() for block in np.array_split(logs, min(BLOCKS, len(logs)))]
     reach = MAX_REACH
     if len(blocks) > 1:
         reach = students_t(len(blocks) - 1) * float(np.std(blocks, ddof=1)) / math.sqrt(len(blocks))
-    measured = [reach_of_starts(side) for side in (a, b) if side.start_tpot_ms]
+    measured = [reach_of_starts(side, time) for side in (a, b) if _of_starts(side, time)]
     reach = min(math.hypot(reach, RUN_NOISE, *measured), MAX_REACH)
     estimate, low, high = (math.expm1(logs.mean() + side * reach) for side in (0, -1, 1))
     return Change(estimate=estimate, low=low, high=high, measurable=not low <= 0 <= high)
@@ -72,17 +82,24 @@ def change_of(a: SizeResult, b: SizeResult) -> Change:
 
 def pooled(worst: SizeResult, starts: Sequence[SizeResult]) -> SizeResult:
     """With the trials of every start."""
+    means = {
+        f"start_{time}_ms": [ms for start in starts if (ms := mean_ms(start, time))]
+        for time in timed(worst)
+    }
     trials = [trial for start in starts for trial in start.trials]
-    means = list(filter(None, map(mean_tpot_ms, starts)))
-    return worst.model_copy(update={"trials": trials, "start_tpot_ms": means})
+    return worst.model_copy(update={"trials": trials, **means})
+
+
+def _of_starts(result: SizeResult, time: Time) -> list[float]:
+    return result.start_tpot_ms if time == "tpot" else result.start_ttft_ms
 
 
 def _repeatable(result: SizeResult) -> list[Trial]:
     return [trial for trial in result.plain_trials if trial.schedule]
 
 
-def _paired(a: SizeResult, b: SizeResult) -> tuple[Floats, Floats]:
-    ours, theirs = tpots_of(a), tpots_of(b)
+def _paired(a: SizeResult, b: SizeResult, time: Time) -> tuple[Floats, Floats]:
+    ours, theirs = times_of(a, time), times_of(b, time)
     both = [schedule for schedule in ours if schedule in theirs]
     before, after = (np.concatenate([[], *(side[key] for key in both)]) for side in (ours, theirs))
     is_timed = (before > 0) & (after > 0)

@@ -1,6 +1,6 @@
 """The pool over the whole trace, the next questions, and how each trial went."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -8,13 +8,22 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
 from kvfill.measure.results.canvas import new_axes
-from kvfill.measure.sizing.result import Estimates, Moment, SizeResult, TrafficSummary, Trial
-from kvfill.measure.sizing.words import statistic_of
+from kvfill.measure.sizing.result import (
+    Estimates,
+    Moment,
+    PoolEstimate,
+    SizeProvenance,
+    SizeResult,
+    TrafficSummary,
+    Trial,
+)
+from kvfill.measure.sizing.words import first_statistic_of, statistic_of
 from kvfill.text import counted
 
 # Each unit of time, its seconds, and the longest trace that is drawn in it.
 UNITS = (("seconds", 1, 600), ("minutes", 60, 3 * 3600), ("hours", 3600, float("inf")))
 NONE = float("nan")
+SHORT = {"target": "slow", "first_token": "late"}
 
 
 class Curve(NamedTuple):
@@ -36,18 +45,47 @@ CURVES = (
 )
 
 
+class Held(NamedTuple):
+    """A statistic that is held to a target."""
+
+    name: str
+    target_ms: float
+    of_a_pool: Callable[[PoolEstimate], list[float | None]]
+    of_a_trial: Callable[[Trial], tuple[float | None, float | None]]  # and its forecast
+
+
+def _held(provenance: SizeProvenance) -> Iterator[Held]:
+    if target := provenance.max_tpot_ms:
+        yield Held(
+            statistic_of(provenance),
+            target,
+            lambda pool: pool.each_held_ms,
+            lambda trial: (trial.held_ms, trial.forecast_ms),
+        )
+    if target := provenance.max_ttft_ms:
+        yield Held(
+            f"{first_statistic_of(provenance)} time to the first token",
+            target,
+            lambda pool: pool.each_ttft_ms,
+            lambda trial: (trial.held_ttft_ms, trial.forecast_ttft_ms),
+        )
+
+
 def plots_of(result: SizeResult) -> dict[str, Axes]:
+    """Of one pool."""
     estimates, name, plots = result.estimates, statistic_of(result.provenance), {}
-    if estimates:
-        plots[f"Estimated: the pool's {name} in its windows"] = _pool_plot(result, estimates)
-    if result.trials:
-        plots[f"Measured: each trial's {name}"] = _trials_plot(result)
+    for each in _held(result.provenance):
+        if estimates:
+            caption = f"Estimated: the pool's {each.name} in its windows"
+            plots[caption] = _pool_plot(result, estimates, each)
+        if result.trials:
+            plots[f"Measured: each trial's {each.name}"] = _trials_plot(result, each)
     if estimates and len(estimates.by_hour) > 1:
         plots["Estimated: replicas for each hour"] = _hours_plot(result.traffic, estimates)
     if estimates and estimates.by_target:
         what = "cost" if result.cost_per_hour else "replicas"
         plots[f"Estimated: the {what} against the target"] = _targets_plot(result, estimates)
-    plots["The trace's load on a decoder, and its hardest window"] = _load_plot(result.traffic)
+    plots["The trace's load, and its hardest window"] = _load_plot(result.traffic)
     moments = [moment for trial in result.trials for moment in trial.moments]
     held = Curve(f"Measured: the {name} in the course of each trial", "ms", lambda m: m.held_ms)
     for curve in (held, *CURVES):
@@ -83,37 +121,38 @@ def _finished(axes: Axes, target_ms: float | None = None) -> Axes:
     return axes
 
 
-def _pool_plot(result: SizeResult, estimates: Estimates) -> Axes:
+def _pool_plot(result: SizeResult, estimates: Estimates, held: Held) -> Axes:
     axes, place = _over_the_trace(result.traffic, "ms")
     for pool, color in ((estimates.one_replica_down, "C1"), (estimates.pool, "C0")):
         if pool:
-            edges = _edges(result.traffic, pool.each_held_ms)
-            known = [(at, ms) for at, ms in zip(edges, pool.each_held_ms, strict=False) if ms]
+            edges = _edges(result.traffic, held.of_a_pool(pool))
+            known = [(at, ms) for at, ms in zip(edges, held.of_a_pool(pool), strict=False) if ms]
             times, values = [place(at) for at, _ in known], [ms for _, ms in known]
             axes.plot(times, values, ".", color=color, label=counted(pool.replicas, "replica"))
     axes.set_xlim(place(0), place(result.traffic.seconds))
-    return _finished(axes, result.provenance.max_tpot_ms)
+    return _finished(axes, held.target_ms)
 
 
-def _trials_plot(result: SizeResult) -> Axes:
+def _trials_plot(result: SizeResult, held: Held) -> Axes:
     """A trial that failed by something other than its time says so."""
     axes, trials = new_axes("trial, and its replicas", "ms"), result.trials
     colors = ["0.75" if trial.void else "C0" if trial.passed else "C3" for trial in trials]
-    bars = axes.bar(range(len(trials)), [trial.held_ms or 0 for trial in trials], 0.6, color=colors)
+    measured, forecasts = zip(*map(held.of_a_trial, trials), strict=True)
+    bars = axes.bar(range(len(trials)), [ms or 0 for ms in measured], 0.6, color=colors)
     outcomes = [
-        "void" if t.void else "\n".join(t.failures).replace("target", "slow") or "passed"
+        "void" if t.void else "\n".join(SHORT.get(each, each) for each in t.failures) or "passed"
         for t in trials
     ]
     axes.bar_label(bars, outcomes, label_type="center", color="white", fontsize="small")
-    if any(trial.forecast_ms for trial in trials):
-        axes.plot([trial.forecast_ms or NONE for trial in trials], "kD", ms=5, label="forecast")
+    if any(forecasts):
+        axes.plot([ms or NONE for ms in forecasts], "kD", ms=5, label="forecast")
     names = [
         f"{number}\n{_pool_of(trial, str(trial.replicas))}"
         for number, trial in enumerate(trials, 1)
     ]
     axes.set_xticks(range(len(trials)), names)
     axes.set_xlim(-1, len(trials) + 0.3)
-    return _finished(axes, result.provenance.max_tpot_ms)
+    return _finished(axes, held.target_ms)
 
 
 def _hours_plot(traffic: TrafficSummary, estimates: Estimates) -> Axes:
@@ -126,9 +165,13 @@ def _hours_plot(traffic: TrafficSummary, estimates: Estimates) -> Axes:
 
 def _targets_plot(result: SizeResult, estimates: Estimates) -> Axes:
     cost = result.cost_per_hour
-    axes = new_axes("target, in ms a token", "cost an hour" if cost else "replicas")
+    unit = "a token" if result.provenance.max_tpot_ms else "to the first token"
+    both = ", with the first token's in proportion" if result.provenance.role == "both" else ""
+    axes = new_axes(f"target, in ms {unit}{both}", "cost an hour" if cost else "replicas")
     each = cost / (result.replicas or 1) if cost else 1
-    known = [(x.max_tpot_ms or 0, x.replicas) for x in estimates.by_target if x.replicas]
+    known = [
+        (x.max_tpot_ms or x.max_ttft_ms or 0, x.replicas) for x in estimates.by_target if x.replicas
+    ]
     axes.plot([ms for ms, _ in known], [replicas * each for _, replicas in known], "o-")
     for ms, replicas in known if cost else ():
         place = ms, replicas * each

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TypeAlias
 
 from kvfill.errors import KVFillError
@@ -9,18 +10,39 @@ from kvfill.measure.results.intervals import start_reach
 from kvfill.measure.results.layout import Column, listed, share, table_of
 from kvfill.measure.results.ranking import Candidate, Ranking, placed, tied_for_first
 from kvfill.measure.sizing import pairs
-from kvfill.measure.sizing.result import SizeResult
-from kvfill.measure.sizing.words import money
+from kvfill.measure.sizing.result import PoolRole, SizeResult
+from kvfill.measure.sizing.split import split_of
+from kvfill.measure.sizing.words import (
+    deployment,
+    lacking_an_answer,
+    limit_in_a_table,
+    money,
+    targets,
+)
 from kvfill.text import counted
 
 Sizings: TypeAlias = Mapping[str, SizeResult]
 # Two results have the same traffic if its rates are this near.
 SAME = 0.01
+HALVES: tuple[PoolRole, ...] = ("prefill", "decode")
+
+
+def scope_of(result: SizeResult) -> str:
+    """The work that it is for."""
+    role = result.provenance.role
+    return role if role in HALVES else "whole"
 
 
 def same_question(one: SizeResult, other: SizeResult) -> bool:
     """Whether they were sized for the same traffic under the same target."""
     ours, theirs = one.provenance, other.provenance
+    targets = (ours.max_tpot_ms, theirs.max_tpot_ms), (ours.max_ttft_ms, theirs.max_ttft_ms)
+    if any(a and b and a != b for a, b in targets) or ours.percentile != theirs.percentile:
+        return False
+    if scope_of(one) != scope_of(other) and "prefill" in (ours.role, theirs.role):
+        # A prefill pool's rates are of another time, as its requests are short.
+        asked = {"prompts", "rate", "window", "replicas"}
+        return ours.model_dump(include=asked) == theirs.model_dump(include=asked)
     # Another model's tokenizer gives the same texts other lengths.
     is_retokenized = ours.model != theirs.model and ours.prompts == theirs.prompts
     *rates, load = (
@@ -31,12 +53,13 @@ def same_question(one: SizeResult, other: SizeResult) -> bool:
         return False
     if (
         ours.replicas
+        and scope_of(one) == scope_of(other)
         and one.trials
         and other.trials
         and not pairs.have_the_same_requests(one, other)
     ):
         return False
-    return ours.target == theirs.target and all(rates) and (load or is_retokenized)
+    return all(rates) and (load or is_retokenized)
 
 
 def _traffic(result: SizeResult) -> list[float]:
@@ -56,19 +79,40 @@ def require_alike(sizings: Sizings) -> None:
 
 
 def rank_sizings(sizings: Sizings, max_tpot_ms: float | None = None) -> Ranking:
-    """Among those that tie, the one that was seen to hold the most traffic comes first."""
+    """The best prefill pool and the best decode pool together compete with whole deployments."""
     if any(max_tpot_ms not in (None, each.provenance.max_tpot_ms) for each in sizings.values()):
         raise KVFillError(
             "a result of `size` holds only for its own target: leave out --max-tpot-ms"
         )
-    if all(each.provenance.replicas for each in sizings.values()):
-        return _rank_given_pools(sizings)
+    scopes: dict[str, dict[str, SizeResult]] = {}
+    for name, result in sizings.items():
+        scopes.setdefault(scope_of(result), {})[name] = result
+    are_given = all(each.provenance.replicas for each in sizings.values())
+    rank = _rank_given_pools if are_given else _rank_alike
+    if len(scopes) == 1:
+        return rank(sizings)
+    halves = {role: rank(scopes[role]) for role in HALVES if role in scopes}
+    notes = [line for half in halves.values() for line in (*half.notes, *half.headlines)]
+    wholes, names = scopes.get("whole", {}), {}
+    best = {role: half.winners[0] for role, half in halves.items() if half.winners}
+    if len(best) == len(HALVES) and not are_given:
+        pair = " with ".join(best.values())
+        names[pair] = list(best.values())
+        wholes[pair] = split_of({role: sizings[name] for role, name in best.items()})
+    if not wholes:
+        return Ranking(sizings, list(best.values()), headlines=notes)
+    ranking = rank(wholes)
+    winners = [name for winner in ranking.winners for name in names.get(winner, [winner])]
+    return replace(ranking, results=sizings, winners=winners, notes=[*notes, *ranking.notes])
+
+
+def _rank_alike(sizings: Sizings) -> Ranking:
+    """Among those that tie, the one that was seen to hold the most traffic comes first."""
     ranked, notes = _comparable(sizings, [each for each in sizings.values() if each.replicas])
-    is_priced = all(each.cost_per_million_tokens for each in ranked.values())
+    is_priced = all(_cost(each) for each in ranked.values())
 
     def price(result: SizeResult) -> float:
-        cost = result.cost_per_million_tokens if is_priced else None
-        return cost or result.devices or result.replicas or 0
+        return (_cost(result) if is_priced else None) or result.devices or result.replicas or 0
 
     rows = placed(
         Candidate(name, 1 / price(result), reach, reach, result)
@@ -78,30 +122,45 @@ def rank_sizings(sizings: Sizings, max_tpot_ms: float | None = None) -> Ranking:
     if not rows:
         return Ranking(sizings, headlines=["No configuration was sized."], notes=notes)
     name, best, tied = rows[0].name, rows[0].item, tied_for_first(rows)
-    needs = f"{name} needs {counted(best.replicas or 0, 'replica')}"
-    needs += f" ({counted(best.devices, 'device')})" if best.devices else ""
-    if is_priced:
-        needs += f", at {money(price(best))} for a million output tokens"
     verdict = f"{name} {'is the cheapest' if is_priced else 'needs the fewest devices'}"
     verdict = f"{listed(tied)} tie" if tied else verdict
+    plans = {row.item.provenance.role: row.item for row in reversed(rows)}  # the best of each
+    needs = ", or ".join(_plan(plans[role]) for role in sorted(plans))
+    if "split" in plans:
+        notes.append("A split deployment leaves out the transfer of KV between its pools.")
     return Ranking(
         sizings,
         [name],
         table=table_of(COLUMNS, rows, text_columns=2),
-        headlines=[f"Under {best.provenance.target}, {verdict}. {needs}."],
+        headlines=[
+            f"Under {targets(best.provenance)}, {verdict}.",
+            f"The traffic takes {needs}." if len(plans) > 1 else f"{name} needs {needs}.",
+        ],
         notes=notes,
         target=best.provenance.target,
     )
 
 
+def _cost(result: SizeResult) -> float | None:
+    return result.cost_per_million_tokens or result.cost_per_hour
+
+
+def _plan(result: SizeResult) -> str:
+    costs = {"an hour": result.cost_per_hour}
+    costs["for a million output tokens"] = result.cost_per_million_tokens
+    known = [f"{money(cost)} {of}" for of, cost in costs.items() if cost]
+    return deployment(result, result.replicas or 0) + (f" at {listed(known)}" if known else "")
+
+
 def _rank_given_pools(sizings: Sizings) -> Ranking:
     """By the time that the same requests take, against the first configuration."""
-    tried = [each for each in sizings.values() if pairs.tpots_of(each)]
+    tried = [each for each in sizings.values() if pairs.times_of(each)]
     ranked, notes = _comparable(sizings, tried)
     if not ranked:
         return Ranking(sizings, headlines=["No configuration was tried."], notes=notes)
     first_name, first = next(iter(ranked.items()))
-    changes = {name: pairs.change_of(first, result) for name, result in ranked.items()}
+    time = pairs.timed(first)[0]
+    changes = {name: pairs.change_of(first, result, time) for name, result in ranked.items()}
     rows = placed(
         Candidate(name, 1 / (1 + change.estimate), reach, reach, ranked[name])
         for name, change in changes.items()
@@ -118,13 +177,15 @@ def _rank_given_pools(sizings: Sizings) -> Ranking:
     columns = [
         *COLUMNS[:2],
         Column("meets the target", "", lambda row: "yes" if row.item.replicas else "no"),
-        Column("request TPOT ms", "", lambda row: pairs.mean_tpot_ms(row.item)),
+        Column("TTFT mean ms", "", lambda row: pairs.mean_ms(row.item, "ttft")),
+        Column("request TPOT ms", "", lambda row: pairs.mean_ms(row.item, "tpot")),
         Column(f"against {first_name}", "", against_the_first),
+        Column("hits", "", lambda row: share(row.item.prefix_hit_rate)),
         Column("preempted", "", lambda row: share(pairs.preempted_share(row.item))),
     ]
     tied, pool = tied_for_first(rows), counted(first.provenance.replicas or 0, "replica")
     verdict = f"{listed(tied)} tie" if tied else f"{rows[0].name} is the quickest"
-    if tied and not first.start_tpot_ms and any(each.measurable for each in changes.values()):
+    if tied and not first.provenance.starts and any(x.measurable for x in changes.values()):
         notes.append("One start of an engine can differ as much from another: --starts 3 tells.")
     return Ranking(
         sizings,
@@ -149,8 +210,10 @@ def _comparable(
     ranked, notes = {}, []
     for name, result in sizings.items():
         if not (usual and any(result is each for each in sized)):
-            why = "no number of replicas holds the traffic"
-            why = why if result.complete else "its search was not finished"
+            why = "its search was not finished"
+            if result.complete:
+                lacking = next(x for x in result.pools.values() or [result] if not x.replicas)
+                why = lacking_an_answer(lacking)
         elif not same_question(result, usual):
             why = "it was sized for other traffic, or under another target"
         elif not result.devices and any(each.devices for each in sized):
@@ -172,7 +235,11 @@ COLUMNS: list[Column[Candidate[SizeResult]]] = [
     Column("replicas", "", lambda row: row.item.replicas),
     Column("devices", "", lambda row: row.item.devices),
     Column("requests/s a replica", "", lambda row: row.item.requests_per_s_per_replica),
+    Column("TTFT p50 ms", "", lambda row: row.item.ttft_ms and row.item.ttft_ms.p50),
+    Column("hits", "", lambda row: share(row.item.prefix_hit_rate)),
+    Column("decided by", "", lambda row: limit_in_a_table(row.item.decided_by)),
     Column("holds", "", lambda row: f"x{row.item.headroom or 1:.3g}"),
+    Column("cost an hour", "", lambda row: _money(row.item.cost_per_hour)),
     Column("cost a million", "", lambda row: _money(row.item.cost_per_million_tokens)),
     Column("at full load", "", lambda r: _money(r.item.cost_per_million_tokens_at_full_load)),
 ]

@@ -6,8 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from kvfill.measure.inputs.trace_table import Floats
+from kvfill.measure.inputs.trace_table import Floats, Ints
 from kvfill.measure.sizing.latency import LatencyModel
+from kvfill.measure.sizing.prefill import PrefillModel
 
 # A cache whose size no server tells is taken to be so large, until it is seen to be full.
 UNKNOWN_CACHE = 1e12
@@ -52,6 +53,13 @@ class ReplicaModel(NamedTuple):
     limits: Limits = Limits()
     # The seconds to take in a request and fill its cache: for each, and for each of its tokens.
     admission: tuple[float, float] = (0.0, 0.0)
+    prefill: PrefillModel | None = None  # None for a replica that is given its prompts' KV
 
     def seconds_to_admit(self, contexts: Floats) -> Floats:
         return self.admission[0] + self.admission[1] * contexts
+
+    def first_token_alone(self, prompts: Ints, uncached: Ints) -> Floats:
+        """The seconds on an idle replica."""
+        assert self.prefill
+        paces = self.latency.pace(np.ones(len(prompts), np.int64), prompts.astype(np.float64))
+        return self.prefill.seconds_alone(prompts, uncached, paces * self.prefill.tokens_per_step)

@@ -1,5 +1,6 @@
 """Puts a sizing into tables."""
 
+from functools import partial
 from operator import itemgetter
 
 from kvfill.measure.results.layout import Column, Report, Table, share, table_of
@@ -9,6 +10,7 @@ from kvfill.measure.sizing.result import Needed, SizeResult, Spread, Trial
 
 OUTCOMES = {
     "target": "missed the target",
+    "first_token": "late first tokens",
     "queue": "queue grew",
     "preemption": "preempted",
     "refusal": "refused",
@@ -17,16 +19,22 @@ OUTCOMES = {
 
 def size_report(result: SizeResult) -> Report:
     """The answer comes last, where a terminal leaves it in sight."""
-    report = trials_report(result)
-    notes = [*report.notes, *words.estimated(result), *words.headlines(result)]
-    return report._replace(notes=notes)
-
-
-def trials_report(result: SizeResult) -> Report:
     provenance = result.provenance
     notes = [f"The strategy is {provenance.strategy_reason}."] if provenance.strategy_reason else []
     title = f"Replicas of {provenance.model} for {provenance.prompts}"
-    return Report(title, _trials_table(result), result.warnings, [*notes, *words.measured(result)])
+    notes += [*findings(result), *words.headlines(result)]
+    return Report(title, _trials_table(result), result.warnings, notes)
+
+
+def findings(result: SizeResult) -> list[str]:
+    """What was measured, and what was estimated."""
+    if not result.pools:
+        return [*words.measured(result), *words.estimated(result)]
+    return [
+        f"{role.capitalize()} pool. {line}"
+        for role, pool in result.pools.items()
+        for line in findings(pool)
+    ]
 
 
 def estimates_table(result: SizeResult) -> Table:
@@ -34,7 +42,7 @@ def estimates_table(result: SizeResult) -> Table:
     if estimates:
         rows += [(f"Behind a {each.router} router", each) for each in estimates.by_router]
         rows += [(f"{x.traffic_multiple:g} times the traffic", x) for x in estimates.by_traffic]
-        rows += [(f"A target of {each.max_tpot_ms:g} ms", each) for each in estimates.by_target]
+        rows += [(f"A target of {words.target_of(each)}", each) for each in estimates.by_target]
     return _needs_table(result, "question", rows)
 
 
@@ -66,7 +74,8 @@ def _needs_table(
         Column("a million tokens", "", lambda each: cost(each, hours_for_a_million(each))),
     ]
     names: Column[tuple[str, Needed]] = Column(heading, "", itemgetter(0))
-    figures = [column.of(itemgetter(1)) for column in (columns[:3] if is_hourly else columns)]
+    shown = 3 if is_hourly else 4 if result.provenance.role == "prefill" else None
+    figures = [column.of(itemgetter(1)) for column in columns[:shown]]
     return table_of([names, *figures], rows)._replace(meanings={})
 
 
@@ -79,11 +88,17 @@ def _p99(spread: Spread | None) -> float | None:
     return spread.p99 if spread else None
 
 
+def _first_token_ms(name: str, trial: Trial) -> float | None:
+    return getattr(trial.ttft_ms, name) if trial.ttft_ms else None
+
+
 def _trials_table(result: SizeResult) -> Table:
     percentile, name = result.provenance.percentile, words.statistic_of(result.provenance)
     has_more = any(trial.traffic_multiple != 1 for trial in result.trials)
     is_the_mean = not percentile and result.provenance.percentile_of == "tokens"
+    first = words.first_statistic_of(result.provenance)
     columns: list[Column[Trial]] = [
+        Column("pool", "Which of the two it is of.", lambda t: t.role if result.pools else None),
         Column(
             "outcome",
             "Whether the pool meets the target with this replica's share as it was measured. A "
@@ -93,7 +108,7 @@ def _trials_table(result: SizeResult) -> Table:
         Column(
             "worst for",
             "The limit that its window and its share are the worst for.",
-            lambda t: t.limit,
+            lambda t: words.limit_in_a_table(t.limit),
         ),
         Column("replicas", "How many replicas shared the traffic.", lambda t: t.replicas),
         Column(
@@ -102,7 +117,7 @@ def _trials_table(result: SizeResult) -> Table:
             lambda trial: f"x{trial.traffic_multiple:.3g}" if has_more else None,
         ),
         Column("requests", "Those of the share, warm ones included.", lambda t: t.requests),
-        Column("at once", "The most that decoded together.", lambda t: t.peak_requests),
+        Column("at once", "The most that decoded together.", lambda t: t.peak_requests or None),
         Column("mean ms", "The mean time for a token.", lambda trial: trial.tpot_ms_mean),
         Column(
             f"{name} ms",
@@ -117,12 +132,27 @@ def _trials_table(result: SizeResult) -> Table:
         Column(
             "wait p99 ms",
             "From sending a request until its first token, for 99% of them. It has no prefill.",
-            lambda trial: _p99(trial.wait_ms),
+            lambda trial: _p99(trial.wait_ms) if trial.role == "decode" else None,
+        ),
+        Column(
+            f"TTFT {first} ms",
+            "The time to the first token that is held to the target, as measured on this share.",
+            lambda trial: trial.held_ttft_ms,
+        ),
+        Column(
+            "TTFT forecast",
+            "What the simulation expected of that, before the trial.",
+            lambda trial: trial.forecast_ttft_ms,
+        ),
+        Column(
+            "hits",
+            "The share of the prompt tokens that the server's prefix cache had.",
+            lambda trial: share(trial.prefix_hit_rate),
         ),
         Column(
             "cache peak",
             "The most of the KV cache in use, by the contexts in flight and the server's readings.",
-            lambda trial: share(trial.cache_usage_peak),
+            lambda trial: None if trial.role == "prefill" else share(trial.cache_usage_peak),
         ),
         Column(
             "preempted",
@@ -131,9 +161,11 @@ def _trials_table(result: SizeResult) -> Table:
                 share(trial.preempted_share) if any(t.preemptions for t in result.trials) else None
             ),
         ),
-        Column("tok/s", "The replica's output tokens over time.", lambda t: t.tokens_per_s),
+        Column("tok/s", "The replica's output tokens over time.", lambda t: t.tokens_per_s or None),
     ]
-    return _numbered(columns, result, text_columns=3 if result.provenance.router else 2)
+    return _numbered(
+        columns, result, text_columns=2 + bool(result.provenance.router) + bool(result.pools)
+    )
 
 
 def details_table(result: SizeResult) -> Table:
@@ -150,6 +182,19 @@ def details_table(result: SizeResult) -> Table:
             lambda t: t.pool_ms,
         ),
         Column("warm", "Requests that were in flight from the start.", lambda t: t.warm_requests),
+        Column(
+            "warm cache",
+            "The tokens that the prefix cache held at the start, beside those in flight.",
+            lambda trial: trial.warm_cache_tokens,
+        ),
+        *(
+            Column[Trial](
+                f"TTFT {name} ms",
+                "Of the times to the first token, for the requests that arrive in the window.",
+                partial(_first_token_ms, name),
+            )
+            for name in ("mean", "p50", "p90", "max")
+        ),
         Column(
             "gap p99 ms",
             "The silence between two chunks of a stream that 99% of them stay under.",
@@ -188,8 +233,10 @@ def details_table(result: SizeResult) -> Table:
 
 def _numbered(columns: list[Column[Trial]], result: SizeResult, text_columns: int) -> Table:
     number: Column[tuple[int, Trial]] = Column("trial", "In the order of time.", lambda r: r[0])
+    pools = result.pools.values() or [result]
+    rows = [row for pool in pools for row in enumerate(pool.trials, 1)]
     others = [column.of(_trial_of) for column in columns]
-    return table_of([number, *others], list(enumerate(result.trials, 1)), text_columns)
+    return table_of([number, *others], rows, text_columns)
 
 
 def _trial_of(row: tuple[int, Trial]) -> Trial:

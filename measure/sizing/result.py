@@ -1,6 +1,7 @@
 """What `size` returns, and what its JSON holds. Fields are never removed or renamed."""
 
 import math
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
@@ -9,8 +10,10 @@ from pydantic import Field
 from kvfill.measure.config_types import Count, Positive
 from kvfill.measure.results.models import Measured, Model, Provenance, Target
 
-Failure: TypeAlias = Literal["target", "queue", "preemption", "refusal"]
-Limit: TypeAlias = Literal["time", "cache", "slots"]
+Failure: TypeAlias = Literal["target", "first_token", "queue", "preemption", "refusal"]
+Limit: TypeAlias = Literal["time", "first_token", "cache", "slots"]
+PoolRole: TypeAlias = Literal["decode", "prefill", "both"]
+Role: TypeAlias = Literal["decode", "prefill", "both", "split"]
 Router: TypeAlias = Literal["least-loaded", "round-robin", "session-hash"]
 Unit: TypeAlias = Literal["tokens", "requests"]
 
@@ -80,6 +83,17 @@ class Trial(Model):
     pool_ms: float | None = None
     as_forecast: bool | None = None
     schedule: str | None = None  # Equal for trials that send the same requests at the same times.
+    role: PoolRole = "decode"
+    # With prefill, of the requests that arrive in the window.
+    ttft_ms: Spread | None = None
+    each_ttft_ms: list[float | None] = Field(default_factory=list)
+    held_ttft_ms: float | None = None
+    forecast_ttft_ms: float | None = None
+    pool_ttft_ms: float | None = None
+    prefix_hit_rate: float | None = None  # of the prompt tokens, by the server's metrics
+    forecast_hit_rate: float | None = None
+    warm_cache_tokens: int | None = None  # that the prefix cache had for no request in flight
+    warm_up_s: float | None = None  # that it took to fill them
 
 
 class TrafficSummary(Model):
@@ -99,6 +113,7 @@ class TrafficSummary(Model):
     peak_loads: list[float]
     began_at: datetime | None = None  # the log's own date of time zero
     repeats: bool = False  # It ends before a pool is full, so it was taken to have gone on before.
+    prompt_tokens_per_s: Positive | None = None  # before any prefix cache
 
 
 class PoolEstimate(Model):
@@ -109,6 +124,10 @@ class PoolEstimate(Model):
     held_ms: float  # in its worst window
     failing_share: float  # of the windows with traffic
     each_held_ms: list[float | None]  # the worst, for equal parts of the traffic's `seconds`
+    # With prefill, the same of its first tokens.
+    held_ttft_ms: float | None = None
+    each_ttft_ms: list[float | None] = Field(default_factory=list)
+    prefix_hit_rate: float | None = None  # over the whole trace
 
 
 class Needed(Model):
@@ -119,6 +138,18 @@ class Needed(Model):
     router: Router | None = None
     traffic_multiple: Positive | None = None
     max_tpot_ms: Positive | None = None
+    max_ttft_ms: Positive | None = None
+
+
+class SlowPrompts(Model):
+    """Those whose first token would miss the target on an idle replica too, and the slowest."""
+
+    count: Count
+    start_s: float  # when it arrives
+    tokens: int
+    uncached_tokens: int
+    ms: float
+    shared_tokens: int  # that an earlier request began with, on whatever replica
 
 
 class Estimates(Model):
@@ -136,7 +167,7 @@ class Estimates(Model):
 class Obstacle(Model):
     """What misses the target however many replicas there are."""
 
-    cause: Literal["every_request", "request", "session", "traffic"]
+    cause: Literal["every_request", "request", "session", "traffic", "prompts"]
     start_s: float  # when the request arrives
     context: int
     ms: float  # for a token of it, with nothing beside it
@@ -147,7 +178,7 @@ class SizeProvenance(Provenance):
     strategy: dict[str, Any]
     strategy_reason: str | None = None
     prompts: str
-    max_tpot_ms: Positive
+    max_tpot_ms: Positive | None  # None for a prefill pool
     percentile: float | None = None
     rate: float | None = None
     window: float
@@ -156,10 +187,12 @@ class SizeProvenance(Provenance):
     router: Router | None = None
     percentile_of: Unit = "tokens"
     replicas: Count | None = None  # of a pool that was given, and not searched for
+    role: Role = "decode"
+    max_ttft_ms: Positive | None = None  # None for a decode pool
 
     @property
-    def target(self) -> Target:
-        return Target(self.max_tpot_ms, self.percentile)
+    def target(self) -> Target | None:
+        return Target(self.max_tpot_ms, self.percentile) if self.max_tpot_ms else None
 
 
 class SizeResult(Measured):
@@ -179,7 +212,17 @@ class SizeResult(Measured):
     cost_per_month: Positive | None = None
     estimates: Estimates | None = None
     obstacle: Obstacle | None = None
-    # With `--replicas` and several starts, the mean TPOT of the same requests in each.
+    decided_by: Limit | None = None  # what one replica fewer would miss, or one comes nearest to
+    # With prefill, as measured in all of the answer's trials.
+    ttft_ms: Spread | None = None
+    timed_first_tokens: int | None = None
+    prefix_hit_rate: float | None = None
+    slow_prompts: SlowPrompts | None = None
+    # With the role `split`: its two pools, of which the figures above are the sums.
+    pools: dict[PoolRole, "SizeResult"] = Field(default_factory=dict)
+    prefill_per_decode: Positive | None = None  # in replicas
+    # With `--replicas` and several starts, the mean TPOT and TTFT of the same requests in each.
+    start_ttft_ms: list[float] = Field(default_factory=list)
     start_tpot_ms: list[float] = Field(default_factory=list)
     trials: list[Trial]
     traffic: TrafficSummary
@@ -194,7 +237,20 @@ class SizeResult(Measured):
     def holding_trial(self) -> Trial | None:
         """The slowest that passed with the answer's replicas."""
         trials = [t for t in self.plain_trials if t.replicas == self.replicas and t.passed]
-        return max(trials, key=lambda trial: trial.held_ms or 0, default=None)
+        by_first_token = self.decided_by == "first_token"
+        return max(
+            trials,
+            key=lambda t: (t.held_ttft_ms if by_first_token else t.held_ms) or 0,
+            default=None,
+        )
+
+    @property
+    def first_token_trials(self) -> list[Trial]:
+        """Each stretch that was tried with the answer's replicas, once."""
+        replicas = self.replicas or self.provenance.replicas
+        return distinct_stretches(
+            trial for trial in self.plain_trials if trial.replicas == replicas
+        )
 
     @property
     def failing_trial(self) -> Trial | None:
@@ -202,3 +258,11 @@ class SizeResult(Measured):
         most = self.replicas or math.inf
         trials = [t for t in self.plain_trials if not t.passed and t.replicas < most]
         return max(trials, key=lambda trial: trial.replicas, default=None)
+
+
+def distinct_stretches(trials: Iterable[Trial]) -> list[Trial]:
+    return list({(t.start_s, len(t.each_ttft_ms)): t for t in trials if t.ttft_ms}.values())
+
+
+def first_tokens_of(trials: Iterable[Trial]) -> list[float]:
+    return [ms for trial in trials for ms in trial.each_ttft_ms if ms is not None]

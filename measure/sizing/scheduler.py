@@ -12,6 +12,8 @@ import numpy as np
 from kvfill.measure.compiled import compiled
 from kvfill.measure.inputs.prefixes import NO_PREFIX
 from kvfill.measure.sizing.latency import BUCKET
+from kvfill.measure.sizing.prefill import EVERY_TOKEN
+from kvfill.measure.sizing.prefix_cache import key_of
 from kvfill.measure.sizing.slo import WAIT_TOKENS
 
 NOBODY = -1
@@ -24,6 +26,9 @@ REPLICA = np.dtype(
     [
         *((name, np.float64) for name in ("now", "clock", "until", "pace", "contexts", "cached")),
         *((name, np.int64) for name in ("running", "first_waiting", "last_waiting")),
+        # How many of the running are being prefilled, and the clock when a step of that is over.
+        ("prefilling", np.int64),
+        ("step_ends", np.float64),
         # Since the first window began. `excess` is its tokens' time beyond `Rules.usual_pace`.
         *((name, np.float64) for name in ("excess", "peak_requests", "peak_cache")),
     ]
@@ -32,6 +37,8 @@ PROGRESS = np.dtype(
     [
         *((name, np.float64) for name in ("arrived", "began", "ended", "made", "last_clock")),
         *((name, np.int64) for name in ("replica", "next_waiting", "next_turn", "tick")),
+        # With prefill. `uncached` are its tokens that are yet to be computed, at most.
+        *((name, np.int32) for name in ("rank", "uncached", "hit")),
     ]
 )
 
@@ -47,6 +54,8 @@ class Rules(NamedTuple):
     of_requests: bool
     allowed_wait: float
     usual_pace: float
+    prefills: bool
+    ranks: int  # of a replica, where they are simulated apart
 
 
 class Pool(NamedTuple):
@@ -59,7 +68,7 @@ class Pool(NamedTuple):
     paces: Any  # by the batch, and by the mean context
     contexts: Any
     prefixes: Any
-    holders: Any  # by replica, prefix and copy: the requests and longer prefixes that hold it
+    holders: Any  # by rank, prefix and copy: the requests and longer prefixes that hold it
     ticks: Any  # a tally for each part of a window
     histogram: Any  # of this tick's times
 
@@ -76,7 +85,7 @@ def count_times(histogram: Any, tally: Any, rules: Rules, seconds: float, count:
 def decode_until(replica: Any, now: float, histogram: Any, tally: Any, rules: Rules) -> None:
     if replica.running:
         gained = (now - replica.now) / replica.pace
-        tokens = gained * replica.running
+        tokens = gained * (replica.running - replica.prefilling)
         replica.clock += gained
         replica.contexts += tokens
         replica.cached += tokens
@@ -104,7 +113,7 @@ def hold(prefixes: Any, holders: Any, index: int, request: Any, change: int) -> 
     """Takes a request's prefixes, or lets go of them. Returns the tokens that others hold."""
     prefix = np.int64(request.prefix)
     while prefix != NO_PREFIX:
-        key = (index, prefix, np.int64(0 if prefixes[prefix].is_common else request["copy"]))
+        key = (index, *key_of(prefixes, prefix, request))
         before = holders.setdefault(key, 0)
         if before + change:
             holders[key] = before + change
@@ -129,81 +138,139 @@ def wait(progress: Any, replica: Any, row: int, goes_first: bool) -> None:
 
 
 @compiled
+def stop_waiting(progress: Any, replica: Any, row: int, before: int) -> None:
+    if before == NOBODY:
+        replica.first_waiting = progress[row].next_waiting
+    else:
+        progress[before].next_waiting = progress[row].next_waiting
+    if replica.last_waiting == row:
+        replica.last_waiting = before
+
+
+@compiled
+def put_in(progress: Any, replica: Any, running: Any, row: int) -> None:
+    place = replica.running
+    while place and progress[running[place - 1]].last_clock < progress[row].last_clock:
+        running[place] = running[place - 1]
+        place -= 1
+    running[place] = row
+    replica.running += 1
+
+
+@compiled
+def take_out(replica: Any, running: Any, place: int) -> None:
+    replica.running -= 1
+    for other in range(place, replica.running):
+        running[other] = running[other + 1]
+
+
+@compiled
+def must_stop_one(pool: Pool, index: int, rules: Rules) -> bool:
+    """Whether a request is done, or the cache is full."""
+    replica = pool.replicas[index]
+    if not replica.running:
+        return False
+    last_clock = pool.progress[pool.running[index, replica.running - 1]].last_clock
+    is_full = replica.running > 1 and replica.cached >= rules.cache_tokens - ROUNDING
+    return bool(is_full or last_clock <= replica.clock + ROUNDING)
+
+
+@compiled
 def stop_one(pool: Pool, index: int, tally: Any, rules: Rules) -> int:
     """Ends a request that is done, or else preempts the newest if the cache is full.
 
     Returns the one that ended.
     """
+    if not must_stop_one(pool, index, rules):
+        return NOBODY
     replica, running, progress = pool.replicas[index], pool.running[index], pool.progress
     place = replica.running - 1
     has_ended = progress[running[place]].last_clock <= replica.clock + ROUNDING
     if not has_ended:
-        if replica.running == 1 or replica.cached < rules.cache_tokens - ROUNDING:
-            return NOBODY
         for other in range(replica.running):
             if progress[running[other]].arrived > progress[running[place]].arrived:
                 place = other
     row = running[place]
     request, its = pool.arrivals[row], progress[row]
-    replica.running -= 1
-    for other in range(place, replica.running):
-        running[other] = running[other + 1]
-    its.made = request.output_len - max(0.0, its.last_clock - replica.clock)
+    take_out(replica, running, place)
+    if place < replica.prefilling:
+        replica.prefilling -= 1
+    else:
+        its.made = request.output_len - max(0.0, its.last_clock - replica.clock)
     context = request.prompt_len + its.made
     replica.contexts -= context
     replica.cached -= context + rules.tokens_per_request
     if len(pool.prefixes):
-        replica.cached += hold(pool.prefixes, pool.holders, index, request, -1)
+        rank = index * rules.ranks + its.rank
+        replica.cached += hold(pool.prefixes, pool.holders, rank, request, -1)
     if not has_ended:
         tally.preemptions += 1
+        its.uncached = EVERY_TOKEN
         wait(progress, replica, row, True)
         return NOBODY
     its.ended = replica.now
     pool.open[index] -= 1
     if rules.of_requests and request.output_len > 1:
-        count_times(pool.histogram, tally, rules, (its.ended - its.began) / its.made, 1.0)
+        seconds = (its.ended - its.began) / (its.made - rules.prefills)
+        count_times(pool.histogram, tally, rules, seconds, 1.0)
     return int(row)
 
 
 @compiled
+def reserve(pool: Pool, index: int, row: int, rules: Rules) -> int:
+    """Gives a request its cache. Returns the tokens that others hold, or NOBODY for no room."""
+    replica, request, its = pool.replicas[index], pool.arrivals[row], pool.progress[row]
+    context, rank, held = request.prompt_len + its.made, index * rules.ranks + its.rank, 0
+    if len(pool.prefixes):
+        held = hold(pool.prefixes, pool.holders, rank, request, 1)
+    needed = context + rules.tokens_per_request - held
+    # With room for one more token each, or it would be preempted at once.
+    if replica.running and replica.cached + needed + replica.running > rules.cache_tokens:
+        if len(pool.prefixes):
+            hold(pool.prefixes, pool.holders, rank, request, -1)
+        return NOBODY
+    replica.contexts += context
+    replica.cached += needed
+    return held
+
+
+@compiled
 def admit(pool: Pool, index: int, rules: Rules) -> None:
-    """Starts the waiting requests that fit, and works out the pace until something next happens."""
-    replica, running, progress = pool.replicas[index], pool.running[index], pool.progress
+    """Starts the waiting requests that fit, with their prompts filled."""
+    replica, progress = pool.replicas[index], pool.progress
     while replica.first_waiting != NOBODY and replica.running < rules.slots:
         row = replica.first_waiting
-        request, its = pool.arrivals[row], progress[row]
-        context = request.prompt_len + its.made
-        needed = context + rules.tokens_per_request
-        if len(pool.prefixes):
-            needed -= hold(pool.prefixes, pool.holders, index, request, 1)
-        # With room for one more token each, or it would be preempted at once.
-        if replica.running and replica.cached + needed + replica.running > rules.cache_tokens:
-            if len(pool.prefixes):
-                hold(pool.prefixes, pool.holders, index, request, -1)
+        its = progress[row]
+        if reserve(pool, index, row, rules) == NOBODY:
             break
         replica.first_waiting = its.next_waiting
         if its.began == np.inf:
             its.began = replica.now
             allowed = max(rules.allowed_wait, WAIT_TOKENS * replica.pace)
             pool.ticks[its.tick].queued += its.began - its.arrived > allowed
-        its.last_clock = replica.clock + request.output_len - its.made
-        place = replica.running
-        while place and progress[running[place - 1]].last_clock < its.last_clock:
-            running[place] = running[place - 1]
-            place -= 1
-        running[place] = row
-        replica.running += 1
-        replica.contexts += context
-        replica.cached += needed
-    batch = replica.running
+        its.last_clock = replica.clock + pool.arrivals[row].output_len - its.made
+        put_in(progress, replica, pool.running[index], row)
+    set_due(pool, index, rules)
+
+
+@compiled
+def set_due(pool: Pool, index: int, rules: Rules) -> None:
+    """Works out the pace until something next happens. A step with prefill keeps its own."""
+    replica = pool.replicas[index]
+    batch, decoding = replica.running, replica.running - replica.prefilling
     if not batch:
-        replica.clock = replica.contexts = replica.cached = 0.0
+        replica.clock = replica.contexts = replica.cached = replica.step_ends = 0.0
         pool.due[index] = np.inf
         return
-    gain = min(progress[running[batch - 1]].last_clock - replica.clock, TOKENS_AT_ONE_PACE)
+    last_clock = pool.progress[pool.running[index, batch - 1]].last_clock
+    gain = min(last_clock - replica.clock, TOKENS_AT_ONE_PACE)
     if batch > 1:
-        gain = min(gain, (rules.cache_tokens - replica.cached) / batch)
+        gain = min(gain, (rules.cache_tokens - replica.cached) / max(decoding, ROUNDING))
     gain = max(gain, 0.0)
-    replica.pace = pace_at(pool.paces, pool.contexts, batch, replica.contexts / batch + gain / 2)
+    if replica.clock < replica.step_ends - ROUNDING:
+        gain = min(gain, replica.step_ends - replica.clock)
+    else:
+        context = replica.contexts / batch + gain / 2
+        replica.pace = pace_at(pool.paces, pool.contexts, batch, context)
     replica.until = replica.clock + gain
     pool.due[index] = replica.now + gain * replica.pace

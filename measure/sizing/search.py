@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -17,16 +17,16 @@ from kvfill.measure.sizing.result import Failure, Limit, Router
 from kvfill.measure.sizing.simulation import TICKS, Simulated, Stretch, simulate
 from kvfill.measure.sizing.slo import SLO, Tallies, mean_of
 
-LIMITS: tuple[Limit, ...] = ("time", "cache", "slots")
 # Windows that are this near to the worst are as bad, and the one with the most tokens is taken.
 TIE = 0.01
-PATIENCE = 6
+PATIENCE, SCANNED = 6, 32
 
 
 class Share(NamedTuple):
     """What one replica gets until the end of a window."""
 
     arrivals: Arrivals  # at the times that the simulation gave them
+    ranks: Ints  # the data-parallel one of each, where it prefills
     awaited: Ints  # the turn that each waits for, if this replica gets that one too
     start: float
     pool: Tallies  # of that one window, over all replicas
@@ -52,6 +52,16 @@ class Simulator:
         """No more would help. A router that is blind to load needs room for chance."""
         return min(MOST_REPLICAS, self.most * (2 if self.router == "least-loaded" else 64))
 
+    @property
+    def targets(self) -> list[Limit]:
+        decoding: list[Limit] = ["time"] if self.slo.decodes else []
+        return [*decoding, "first_token"] if self.slo.first_token else decoding
+
+    @property
+    def limits(self) -> list[Limit]:
+        """A prefill pool's cache and slots show only in its first tokens."""
+        return [*self.targets, "cache", "slots"] if self.slo.decodes else self.targets
+
     def windows(self, replicas: int) -> Tallies:
         return np.concatenate([self._windows_of(at, replicas) for at in range(len(self.parts))])
 
@@ -65,7 +75,13 @@ class Simulator:
 
     def fewest(self, guess: int, least: int = 1, most: int = MOST_REPLICAS) -> int | None:
         """Chance decides which requests meet, so a few below one that fails are tried too."""
-        found = first_passing(self.holds, guess, least, max(least, min(most, self.most_replicas)))
+        highest = max(least, min(most, self.most_replicas))
+        found = first_passing(self.holds, guess, least, highest)
+        if found is None and self.model.prefill and len(self.prefixes):
+            # More replicas spread a prefix thinner, so a pool may hold where a larger one does not.
+            counts = np.unique(np.geomspace(least, highest, SCANNED).round()).astype(int).tolist()
+            found = next(filter(self.holds, counts), None)
+            found = found and first_passing(self.holds, found, least, found)
         if found is None:
             return None
         fewer = found - 2
@@ -75,7 +91,7 @@ class Simulator:
 
     def busiest_parts(self, replicas: int) -> "Simulator":
         """Only those that are the worst for some limit."""
-        worst = {self._worst(replicas, limit)[0] for limit in LIMITS}
+        worst = {self._worst(replicas, limit)[0] for limit in self.limits}
         return replace(self, parts=[self.parts[at] for at in sorted(worst)])
 
     def limit_met(self, replicas: int) -> Limit:
@@ -86,12 +102,21 @@ class Simulator:
         failures: list[Failure] = [name for name in missed if missed[name][first]]
         if "target" in failures:
             return "time"
+        if not self.slo.decodes or failures == ["first_token"]:
+            return "first_token"
         near = windows[first : first + TICKS]
         limits = self.model.limits
         is_out_of_slots = near["peak_requests"].max() > limits.slots or "refusal" in failures
         return "slots" if is_out_of_slots and "preemption" not in failures else "cache"
 
+    def nearest_target(self, replicas: int) -> Limit:
+        windows, slo = self.windows(replicas), self.slo
+        seconds = {"time": slo.seconds, "first_token": slo.first_token or 0}
+        return max(self.targets, key=lambda its: self.strain(windows, its).max() / seconds[its])
+
     def strain(self, windows: Tallies, limit: Limit) -> Floats:
+        if limit == "first_token":
+            return self.slo.first_statistic(windows)
         if limit == "time":
             return self.slo.statistic(windows)
         strain: Floats = windows["peak_cache" if limit == "cache" else "peak_requests"]
@@ -102,23 +127,45 @@ class Simulator:
 
     def hardest(self, replicas: int, limit: Limit) -> Share:
         """The replica that comes nearest to this limit, in the window where the pool does."""
-        at, window = self._worst(replicas, limit)
+        return cast(Share, self.next_hardest(replicas, limit, 0))
+
+    def next_hardest(self, replicas: int, limit: Limit, skipped: int) -> Share | None:
+        """After the hardest come the next windows, and then the next replica in each."""
+        ranked = self._ranked(replicas, limit, skipped + 1)
+        place, (at, window) = skipped // len(ranked), ranked[skipped % len(ranked)]
         start, arrivals = float(window["start"][0]), self.parts[at].arrivals
         stretch = Stretch(arrivals, start, start + self.slo.window)
         simulated = self._simulate(stretch, replicas, float(mean_of(window)[0]))
-        field = {"time": "excess", "cache": "peak_cache", "slots": "peak_requests"}[limit]
         progress, states = simulated.progress, simulated.replicas
-        hardest = np.lexsort((states["excess"], states[field]))[-1]
-        rows = np.flatnonzero(progress["replica"] == hardest)
+        if limit == "first_token":
+            came = progress["tick"] > 0
+            strain = np.bincount(
+                progress["replica"][came], simulated.first_token_s[came] ** 2, replicas
+            )
+        else:
+            strain = states[
+                {"time": "excess", "cache": "peak_cache", "slots": "peak_requests"}[limit]
+            ]
+        if skipped and place >= np.count_nonzero(strain):
+            return None
+        rows = np.flatnonzero(progress["replica"] == np.lexsort((states["excess"], strain))[~place])
         rows = rows[np.argsort(progress["arrived"][rows], kind="stable")]
         share, places = arrivals[rows], np.full(len(arrivals) + 1, NO_TURN)
         share["time"], places[rows] = progress["arrived"][rows], np.arange(len(rows))
-        return Share(share, places[awaited_turns(arrivals)[rows]], start, window)
+        awaited = places[awaited_turns(arrivals)[rows]]
+        return Share(share, progress["rank"][rows], awaited, start, window)
+
+    def simulated_parts(self, replicas: int) -> Iterator[tuple[Stretch, Simulated]]:
+        return ((part, self._simulate(part, replicas, 0.0)) for part in self.parts)
 
     def _worst(self, replicas: int, limit: Limit) -> tuple[int, Tallies]:
-        """The part and the window. Of a pool that fails, it is one where the failing begins.
+        return self._ranked(replicas, limit, 1)[0]
 
-        Later on, its replicas would begin a trial with a queue of any length.
+    def _ranked(self, replicas: int, limit: Limit, count: int) -> list[tuple[int, Tallies]]:
+        """The worst windows that do not overlap, each after its part.
+
+        Of a pool that fails, it is one where the failing begins. Later on, its replicas would
+        begin a trial with a queue of any length.
         """
         each = [self._windows_of(at, replicas) for at in range(len(self.parts))]
         parts = np.repeat(np.arange(len(each)), list(map(len, each)))
@@ -127,8 +174,13 @@ class Simulator:
         fails = np.any(list(self.slo.missed(windows).values()), axis=0)
         if fails.any():
             strain[~fails] = strain[fails.argmax() + TICKS :] = -1
-        row = int(np.where(strain >= (1 - TIE) * strain.max(), windows["tokens"], -1).argmax())
-        return int(parts[row]), windows[row : row + 1]
+        load = windows["own_first_total_s" if limit == "first_token" else "tokens"]
+        ranked: list[tuple[int, Tallies]] = []
+        while not ranked or (len(ranked) < count and strain.max() > 0):
+            row = int(np.where(strain >= (1 - TIE) * strain.max(), load, -1).argmax())
+            ranked.append((int(parts[row]), windows[row : row + 1]))
+            strain[abs(windows["start"] - windows["start"][row]) < 0.99 * self.slo.window] = -1
+        return ranked
 
     @functools.cached_property
     def _suspects(self) -> list[int]:

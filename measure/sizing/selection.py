@@ -9,7 +9,7 @@ from kvfill.measure.sizing.learning import Lesson
 from kvfill.measure.sizing.plan import plan_of
 from kvfill.measure.sizing.replica import UNKNOWN_CACHE, ReplicaModel
 from kvfill.measure.sizing.result import Limit
-from kvfill.measure.sizing.search import LIMITS, Simulator, first_passing
+from kvfill.measure.sizing.search import Share, Simulator, first_passing
 from kvfill.measure.sizing.slo import SLO
 from kvfill.measure.sizing.traffic import Traffic
 from kvfill.measure.sizing.trials import Attempt, Setting
@@ -25,15 +25,17 @@ FEW_REQUESTS = 10_000  # So few are all multiplied, and not only the worst windo
 REPEATABLE_LEAD = 0.25
 
 
-def attempt_at(simulator: Simulator, setting: Setting) -> Attempt:
-    share = simulator.hardest(setting.replicas, setting.limit)
+def attempt_at(simulator: Simulator, setting: Setting, share: Share | None = None) -> Attempt:
+    share = share or simulator.hardest(setting.replicas, setting.limit)
     plan = plan_of(share, simulator.prefixes, simulator.model, simulator.slo)
     return Attempt(setting, plan, share.pool)
 
 
 def limits_to_try(simulator: Simulator, replicas: int, seen: Sequence[Lesson]) -> Iterator[Limit]:
     """A limit that the server has not shown may lie anywhere beyond what it was seen to hold."""
-    yield "time"
+    yield from simulator.targets
+    if not simulator.slo.decodes:
+        return
     windows, limits = simulator.windows(replicas), simulator.model.limits
     cache, requests = windows["peak_cache"].max(), windows["peak_requests"].max()
     if cache > NEAR or limits.cache_tokens == UNKNOWN_CACHE:
@@ -42,14 +44,14 @@ def limits_to_try(simulator: Simulator, replicas: int, seen: Sequence[Lesson]) -
             yield "cache"
     slots = min(limits.slots, limits.most_open)
     if requests > NEAR * slots or slots == math.inf:
-        most = max((lesson.peak_requests for lesson in seen), default=0)
+        most = max((lesson.peak_open for lesson in seen), default=0)
         if min(requests, slots) > COVERED * most + 1:
             yield "slots"
 
 
 def attempt_at_full_load(simulator: Simulator, traffic: Traffic, replicas: int) -> Attempt | None:
     """With the most traffic that the pool is expected to hold around its worst windows."""
-    starts = sorted({simulator.worst_start(replicas, limit) for limit in LIMITS})
+    starts = sorted({simulator.worst_start(replicas, limit) for limit in simulator.limits})
     reach = traffic.window
     near = [traffic.stretch(max(traffic.start, at - reach), at + reach) for at in starts]
     near = [stretch for stretch in near if len(stretch.arrivals)]
@@ -64,7 +66,7 @@ def attempt_at_full_load(simulator: Simulator, traffic: Traffic, replicas: int) 
         return None
     multiple = round(GROWTH**steps, 2)
     fuller = busiest.multiplied(multiple)
-    attempt = attempt_at(fuller, Setting(replicas, "time", multiple))
+    attempt = attempt_at(fuller, Setting(replicas, fuller.nearest_target(replicas), multiple))
     return attempt if attempt.fits_the_client else None
 
 
@@ -73,12 +75,17 @@ def repeatable_attempts(simulator: Simulator, replicas: int) -> Iterator[Attempt
 
     A step grows with the requests and with their contexts, so it takes the most of each.
     """
-    pace = simulator.slo.seconds
+    pace, real = simulator.slo.seconds, simulator.model
     slo = SLO(2 * pace, None, False, simulator.slo.window)  # which no window fails
-    blind = replace(simulator, model=ReplicaModel(LatencyModel.constant(pace)), slo=slo)
-    shares = {limit: blind.hardest(replicas, limit) for limit in LIMITS[:2]}
-    if shares["cache"].pool["peak_cache"] < shares["time"].pool["peak_cache"] / NEAR:
-        del shares["cache"]
+    model = ReplicaModel(LatencyModel.constant(pace), prefill=real.prefill and real.prefill.free())
+    blind = replace(simulator, model=model, slo=slo)
+    fullest = blind.hardest(replicas, "cache")
+    shares: dict[Limit, Share] = {"first_token": fullest}
+    if simulator.slo.decodes:
+        shares = {"time": blind.hardest(replicas, "time")}
+        if fullest.pool["peak_cache"] >= shares["time"].pool["peak_cache"] / NEAR:
+            shares["cache"] = fullest
+    slo, lead = slo._replace(first_token=simulator.slo.first_token), REPEATABLE_LEAD * slo.window
     for limit, share in shares.items():
-        plan = plan_of(share, blind.prefixes, blind.model, slo, REPEATABLE_LEAD * slo.window)
+        plan = plan_of(share, blind.prefixes, model, slo, lead, real.limits)
         yield Attempt(Setting(replicas, limit), plan, None)

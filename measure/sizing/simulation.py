@@ -11,8 +11,13 @@ from numpy.typing import NDArray
 from kvfill.measure.compiled import compiled
 from kvfill.measure.inputs.arrivals import NO_TURN, Arrivals, awaited_turns
 from kvfill.measure.inputs.prefixes import Prefixes
-from kvfill.measure.sizing import scheduler
+from kvfill.measure.inputs.trace_table import Floats, Ints
+from kvfill.measure.sizing import prefill_steps, prefix_cache, scheduler
+from kvfill.measure.sizing.first_tokens import tally_first_tokens
 from kvfill.measure.sizing.latency import BUCKET
+from kvfill.measure.sizing.prefill import EVERY_TOKEN, PrefillModel
+from kvfill.measure.sizing.prefill_steps import RANK, Costs, Prefill
+from kvfill.measure.sizing.prefix_cache import CACHED
 from kvfill.measure.sizing.replica import ReplicaModel
 from kvfill.measure.sizing.result import Router
 from kvfill.measure.sizing.scheduler import BUCKETS, NOBODY, PROGRESS, REPLICA, Pool, Rules
@@ -31,11 +36,21 @@ class Stretch(NamedTuple):
     stop: float
 
 
+class WarmStart(NamedTuple):
+    """What is settled beforehand for the requests of one replica that prefills."""
+
+    ranks: Ints
+    uncached: Ints | int = EVERY_TOKEN
+    cached: NDArray[np.void] = np.zeros(0, CACHED)  # oldest first
+
+
 class Simulated(NamedTuple):
     windows: Tallies
     ticks: Tallies
     progress: NDArray[np.void]  # of each request, when it stopped
     replicas: NDArray[np.void]
+    cached: NDArray[np.void]  # the prefix cache of a lone replica, oldest first
+    first_token_s: Floats  # of each request, with prefill. One that is cut off has its wait so far.
 
 
 def simulate(
@@ -47,12 +62,15 @@ def simulate(
     router: Router = "least-loaded",
     usual_pace: float = 0.0,
     hangs_up: bool = False,
+    warm: WarmStart | None = None,
 ) -> Simulated:
     """With `hangs_up`, the requests that are cut off count too, as they do in a trial."""
     arrivals, latency, limits = stretch.arrivals, model.latency, model.limits
     progress = np.zeros(len(arrivals), PROGRESS)
     progress["arrived"] = progress["began"] = progress["ended"] = np.inf
     progress["replica"] = progress["next_turn"] = NOBODY
+    if model.prefill:
+        progress["rank"], progress["uncached"] = warm[:2] if warm else (NOBODY, EVERY_TOKEN)
     awaited = awaited_turns(arrivals)
     waits = awaited != NO_TURN
     progress["next_turn"][awaited[waits]] = np.flatnonzero(waits)
@@ -67,10 +85,13 @@ def simulate(
         of_requests=slo.of_requests,
         allowed_wait=float(slo.allowed_wait),
         usual_pace=float(usual_pace),
+        prefills=model.prefill is not None,
+        ranks=model.prefill.ranks if model.prefill else 1,
     )
     # A request's own time is a mean over many steps, in which their noise cancels.
     noise = np.array([[0.0, 1.0]]) if slo.of_requests else latency.noise
-    ticks = _run(
+    ranks = np.zeros(replicas * rules.ranks, RANK)
+    ticks, cached = _run(
         (arrivals, progress, states, latency.paces, latency.contexts),
         prefixes if limits.shares_prefixes else prefixes[:0],
         np.flatnonzero(~waits),
@@ -78,8 +99,26 @@ def simulate(
         ROUTERS.index(router),
         (float(stretch.start), float(stretch.stop), slo.window / TICKS),
         (noise, (slo.percentile or 0) / 100, hangs_up),
+        (_costs(model.prefill), ranks, warm.cached if warm else np.zeros(0, CACHED)),
     )
-    return Simulated(_windows(ticks[1:]), ticks[1:], progress, states)
+    windows, seconds = _windows(ticks[1:]), np.zeros(0)
+    if model.prefill:
+        with np.errstate(invalid="ignore"):  # It is NaN for one that never came.
+            seconds = np.minimum(progress["began"], stretch.stop) - progress["arrived"]
+        seconds = np.maximum(seconds + model.prefill.delay_of(arrivals["prompt_len"]), 0)
+        was_refused = (progress["ended"] < np.inf) & (progress["began"] == np.inf)
+        rows = np.flatnonzero((progress["tick"] > 0) & ~was_refused)
+        rows = rows[np.argsort(progress["arrived"][rows], kind="stable")]
+        of_each, least = progress["tick"][rows] - 1, 0 if hangs_up else slo.fewest_first_tokens
+        tally_first_tokens(windows, of_each, TICKS, seconds[rows], slo, least)
+    return Simulated(windows, ticks[1:], progress, states, cached, seconds)
+
+
+def _costs(prefill: PrefillModel | None) -> Costs:
+    if prefill is None:
+        return Costs(1, 1, 1, 1.0, *[np.zeros(2)] * 4)
+    tables = prefill.sizes, prefill.by_size, prefill.contexts, prefill.by_context
+    return Costs(*map(int, prefill.rules[:3]), float(prefill.tokens_per_step), *tables)
 
 
 def _windows(ticks: Tallies) -> Tallies:
@@ -151,15 +190,15 @@ def _hang_up(pool: Pool, now: float, tally: Any, rules: Rules, counts: bool) -> 
     """Notes how far each request has come."""
     for index in range(len(pool.replicas)):
         replica = pool.replicas[index]
-        for place in range(replica.running):
+        for place in range(replica.prefilling, replica.running):
             row = pool.running[index, place]
             its = pool.progress[row]
             its.made = pool.arrivals[row].output_len - (its.last_clock - replica.clock)
             if counts and rules.of_requests and its.made > 2:
-                seconds = (now - its.began) / its.made
+                seconds = (now - its.began) / (its.made - rules.prefills)
                 scheduler.count_times(pool.histogram, tally, rules, seconds, 1.0)
         row = replica.first_waiting
-        while row != NOBODY:
+        while row != NOBODY and not rules.prefills:
             its = pool.progress[row]
             if its.began == np.inf and now - its.arrived > rules.allowed_wait:
                 pool.ticks[its.tick].queued += 1
@@ -168,9 +207,18 @@ def _hang_up(pool: Pool, now: float, tally: Any, rules: Rules, counts: bool) -> 
 
 @compiled
 def _run(
-    arrays: Any, prefixes: Any, timed: Any, rules: Rules, router: int, clock: Any, tail: Any
-) -> Tallies:
+    arrays: Any,
+    prefixes: Any,
+    timed: Any,
+    rules: Rules,
+    router: int,
+    clock: Any,
+    tail: Any,
+    for_prefill: Any,
+) -> tuple[Tallies, NDArray[np.void]]:
     """Returns the ticks, but for those of long idle times. The first is all of the warm-up."""
+    costs, ranks, cached = for_prefill
+    prefill = Prefill(costs, ranks, prefix_cache.caches_of(ranks, cached, rules.prefills))
     arrivals, progress, replicas, paces, contexts = arrays
     (start, stop, tick_seconds), (noise, share, hangs_up) = clock, tail
     running = np.empty((len(replicas), rules.slots), np.int32)
@@ -198,9 +246,12 @@ def _run(
                 # Late in a long trace, a time has too few digits to get the clock there.
                 behind = replicas[index].until - replicas[index].clock
                 replicas[index].clock += behind
-                replicas[index].cached += behind * replicas[index].running
-                replicas[index].contexts += behind * replicas[index].running
+                behind *= replicas[index].running - replicas[index].prefilling
+                replicas[index].cached += behind
+                replicas[index].contexts += behind
                 row: Any = scheduler.stop_one(pool, index, tally, rules)
+                if row != NOBODY and rules.prefills:
+                    prefill_steps.end(pool, prefill, index, row, rules)
                 if row != NOBODY and progress[row].next_turn != NOBODY:
                     row = progress[row].next_turn
                     heapq.heappush(turns, (now + arrivals[row].delay, row))
@@ -221,7 +272,14 @@ def _run(
                 loads[index] += 1
                 scheduler.decode_until(replicas[index], now, histogram, tally, rules)
                 scheduler.wait(progress, replicas[index], row, False)
-            scheduler.admit(pool, index, rules)
+                if rules.prefills:
+                    prefill_steps.give_a_rank(
+                        ranks, index * rules.ranks, rules.ranks, progress, row
+                    )
+            if rules.prefills:
+                prefill_steps.advance(pool, prefill, index, rules)
+            else:
+                scheduler.admit(pool, index, rules)
         for index in range(len(replicas)):
             scheduler.decode_until(replicas[index], edge, histogram, tally, rules)
             if not tick:
@@ -236,7 +294,8 @@ def _run(
         if share:
             _close_window(tally, histograms, noise, share, rules.target)
         if is_over:
-            return ticks[: tick + 1]
+            listed = rules.ranks if rules.prefills and len(replicas) == 1 else 0
+            return ticks[: tick + 1], prefix_cache.contents_of(prefill.caches, listed)
         tick, number = tick + 1, number + 1
         idle_ticks = 0 if tally.peak_requests else idle_ticks + 1
         if idle_ticks >= TICKS:  # To the first window that has a request.

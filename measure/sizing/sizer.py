@@ -9,11 +9,16 @@ from kvfill.measure.backend import TrafficBackend
 from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.sizing import checks
-from kvfill.measure.sizing.answer import answer_of
+from kvfill.measure.sizing.answer import answer_of, with_first_tokens
 from kvfill.measure.sizing.calibration import calibrate
-from kvfill.measure.sizing.estimates import estimates_of, obstacle_of
+from kvfill.measure.sizing.estimates import with_estimates
 from kvfill.measure.sizing.learning import Lesson, learned
-from kvfill.measure.sizing.result import SizeProvenance, SizeResult
+from kvfill.measure.sizing.result import (
+    SizeProvenance,
+    SizeResult,
+    distinct_stretches,
+    first_tokens_of,
+)
 from kvfill.measure.sizing.search import Simulator
 from kvfill.measure.sizing.selection import (
     MOST_HEADROOM,
@@ -24,7 +29,7 @@ from kvfill.measure.sizing.selection import (
 )
 from kvfill.measure.sizing.slo import SLO
 from kvfill.measure.sizing.traffic import Traffic
-from kvfill.measure.sizing.trials import TOLERANCE, Attempt, Setting, TrialOutcome, run_trial
+from kvfill.measure.sizing.trials import Attempt, Setting, TrialOutcome, are_alike, run_trial
 from kvfill.text import counted
 
 USUAL_TRIALS, MOST_TRIALS = 4, 24
@@ -33,6 +38,8 @@ MOST_ATTEMPTS = 2
 # Among many replicas, noise hides a difference of less than this.
 RESOLUTION = 0.04
 UNEVEN = 4
+# A percentile of first tokens needs enough of them, so up to this many stretches are tried.
+MOST_STRETCHES = 10
 
 
 class Sizer:
@@ -51,8 +58,9 @@ class Sizer:
         # For each answer that has stood: of each setting, and of any with more traffic.
         self._attempts: Counter[tuple[int | None, Setting | None]] = Counter()
         self._least = 1  # One fewer has failed a trial twice, which overrules any simulation.
-        of_requests, most = provenance.percentile_of == "requests", traffic.summary.peak_requests
+        of_requests, most = provenance.percentile_of == "requests", traffic.most_in_flight
         slo = SLO(traffic.pace, provenance.percentile, of_requests, traffic.window)
+        slo = slo._replace(first_token=traffic.first_token, decodes=provenance.role != "prefill")
         self._announce("Measuring how the server's step grows")
         # A search goes on to more traffic. A given pool needs only room for uneven shares.
         largest = (
@@ -60,7 +68,7 @@ class Sizer:
             if provenance.replicas
             else MOST_HEADROOM * most
         )
-        self._calibration = calibrate(backend, workload, traffic.counted, slo.seconds, largest)
+        self._calibration = calibrate(backend, workload, traffic.counted, slo, largest)
         router = provenance.router or "least-loaded"
         model = self._calibration.model
         self.simulator = Simulator(traffic.parts, traffic.prefixes, model, slo, router, most)
@@ -80,7 +88,7 @@ class Sizer:
         return result
 
     def run_once(self, attempt: Attempt) -> TrialOutcome:
-        replicas, _, multiple = attempt.setting
+        replicas, _, multiple, _ = attempt.setting
         more = f", {multiple:g} times the traffic" if multiple > 1 else ""
         name = f"Trial {len(self._outcomes) + 1}: {counted(replicas, 'replica')}{more}"
         self._announce(name)
@@ -98,18 +106,22 @@ class Sizer:
         # Those shares were chosen blind, so where they say otherwise, the real worst one is tried.
         passed = all(each.trial.passed for each in self._outcomes if not each.trial.void)
         if passed != bool(self._replicas):
-            limit = "time" if self._replicas else self.simulator.limit_met(replicas)
-            self._settle(attempt_at(self.simulator, Setting(replicas, limit)))
+            simulator = self.simulator
+            limit = (simulator.nearest_target if self._replicas else simulator.limit_met)(replicas)
+            self._settle(attempt_at(simulator, Setting(replicas, limit)))
 
     def _next_attempt(self) -> Attempt | None:
         for setting in self._settings():
             if self._attempts[self._replicas, setting] < MOST_ATTEMPTS:
+                if len(self._outcomes) >= MOST_TRIALS and setting.skipped:
+                    break
                 if len(self._outcomes) >= MOST_TRIALS:
                     raise KVFillError(
                         f"after {MOST_TRIALS} trials the answer still moves: the server's pace is "
                         "not steady. Nothing else may use the server or its machine meanwhile"
                     )
-                return attempt_at(self.simulator, setting)
+                if share := self.simulator.next_hardest(*setting[:2], setting.skipped):
+                    return attempt_at(self.simulator, setting, share)
         if not self._replicas or self._attempts[self._replicas, None] >= MOST_ATTEMPTS:
             return None
         return attempt_at_full_load(self.simulator, self._traffic, self._replicas)
@@ -123,6 +135,11 @@ class Sizer:
         fewer = replicas - 1 if replicas else simulator.most_replicas
         if fewer >= self._least:
             yield Setting(fewer, simulator.limit_met(fewer))
+        for skipped in range(1, MOST_STRETCHES) if replicas and simulator.slo.first_token else ():
+            trials = (each.trial for each in self._outcomes if each.trial.traffic_multiple == 1)
+            tried = distinct_stretches(t for t in trials if t.replicas == replicas and not t.void)
+            if len(first_tokens_of(tried)) < simulator.slo.fewest_first_tokens:
+                yield Setting(replicas or 0, "first_token", skipped=skipped)
 
     def _settle(self, attempt: Attempt) -> None:
         """Runs a trial, and again if it is not as forecast and would decide something."""
@@ -142,7 +159,7 @@ class Sizer:
         self._lessons += [each.lesson for each in counting]
         as_forecast = all(each.trial.as_forecast for each in counting)
         question = self._replicas, setting if setting.multiple == 1 else None
-        self._attempts[question] += MOST_ATTEMPTS if as_forecast else 1
+        self._attempts[question] += MOST_ATTEMPTS if as_forecast or setting.skipped else 1
         has_failed = counting and not any(each.trial.passed for each in counting)
         if is_the_answers and has_failed and attempt.pool is not None:
             self._least = setting.replicas + 1
@@ -155,14 +172,12 @@ class Sizer:
         """Returns those that count: both if they agree, or else the one nearer to the forecast."""
         pair = {-2: first, -1: self.run_once(attempt)}
         pair = {at: each for at, each in pair.items() if not each.trial.void}
-        if len(pair) == 2:
-            a, b = (each.trial for each in pair.values())
-            if a.failures != b.failures or abs((a.held_ms or 1) / (b.held_ms or 1) - 1) > TOLERANCE:
-                farther = max(
-                    pair, key=lambda at: (pair[at].is_upset, not pair[at].agrees, pair[at].error)
-                )
-                self._void(farther)
-                del pair[farther]
+        if len(pair) == 2 and not are_alike(*(each.trial for each in pair.values())):
+            farther = max(
+                pair, key=lambda at: (pair[at].is_upset, not pair[at].agrees, pair[at].error)
+            )
+            self._void(farther)
+            del pair[farther]
         return list(pair.values())
 
     def _void(self, at: int) -> None:
@@ -172,7 +187,9 @@ class Sizer:
     def _after(self, outcomes: list[TrialOutcome]) -> tuple[Simulator, int | None]:
         """The simulation and its answer, if these trials count too."""
         lessons = [*self._lessons, *(each.lesson for each in outcomes)]
-        simulator = replace(self.simulator, model=learned(self._calibration, lessons))
+        simulator = replace(
+            self.simulator, model=learned(self._calibration, lessons, self.simulator.slo)
+        )
         return simulator, self._answer_of(simulator)
 
     def _answer_of(self, simulator: Simulator) -> int | None:
@@ -186,19 +203,15 @@ class Sizer:
         result = SizeResult(
             complete=complete, trials=trials, traffic=traffic.summary, provenance=self._provenance
         )
-        shown = replicas or self._provenance.replicas
-        if complete and shown:
-            start = self.simulator.worst_start(shown, "time")
-            estimates = estimates_of(self.simulator, traffic, shown, self._provenance)
-            update = {"traffic": traffic.summary_at(start), "estimates": estimates}
-            result = result.model_copy(update=update)
-        elif complete:
-            result = result.model_copy(update={"obstacle": obstacle_of(self.simulator)})
+        caveats = [*self._backend.caveats(), *traffic.caveats]
+        if complete:
+            result = with_estimates(result, self.simulator, traffic, replicas)
+            caveats += checks.of_the_simulation(result, self.simulator, traffic)
         if complete and replicas:
             result = answer_of(result, replicas)
+        result = with_first_tokens(result)
         of_trials = [each.caveats for each in self._outcomes]
-        caveats = [*self._backend.caveats(), *traffic.caveats, *checks.of_result(result, of_trials)]
-        return result.with_caveats(caveats)
+        return result.with_caveats([*caveats, *checks.of_result(result, of_trials)])
 
     def _announce(self, message: str, result: SizeResult | None = None) -> None:
         done = len(self._outcomes)

@@ -8,10 +8,15 @@ from kvfill.measure.results.layout import listed
 from kvfill.measure.sizing import pairs
 from kvfill.measure.sizing.caveats import SizeKind
 from kvfill.measure.sizing.result import SizeResult
+from kvfill.measure.sizing.split import split_of
 
 
 def over_starts(starts: Sequence[SizeResult]) -> SizeResult:
     """A pool must hold its traffic however its replicas happen to start, so the worst counts."""
+    if starts[0].pools:
+        return split_of(
+            {role: over_starts([x.pools[role] for x in starts]) for role in starts[0].pools}
+        )
     worst = max(starts, key=lambda start: (start.replicas or math.inf, -(start.headroom or 1)))
     caveats = [*worst.caveats]
     kinds = {caveat.kind for caveat in caveats}

@@ -16,7 +16,8 @@ def summary_of(
 ) -> TrafficSummary:
     """Its rates are those of the `seconds` from `start` on, and its window's too, for now."""
     times = np.ascontiguousarray(arrivals["time"])
-    outputs = arrivals["output_len"][np.searchsorted(times, start) :]
+    counted = arrivals[np.searchsorted(times, start) :]
+    outputs = counted["output_len"]
     ends = times + arrivals["output_len"] * pace
     order = np.argsort(ends)
     contexts = arrivals["prompt_len"] + arrivals["output_len"] // 2 + STEP_TOKENS
@@ -41,6 +42,7 @@ def summary_of(
         seconds=ends[-1],
         requests_per_s=len(outputs) / seconds,
         tokens_per_s=outputs.sum() / seconds,
+        prompt_tokens_per_s=counted["prompt_len"].sum() / seconds,
         window_start_s=start,
         window_s=min(window, ends[-1] - start),
         window_requests_per_s=len(outputs) / seconds,

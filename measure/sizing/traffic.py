@@ -13,6 +13,7 @@ from kvfill.measure.caveats import Caveat
 from kvfill.measure.inputs import arrivals as timing
 from kvfill.measure.inputs.arrivals import NO_TURN, Arrivals
 from kvfill.measure.inputs.prefixes import Prefixes
+from kvfill.measure.inputs.sharing import with_turns
 from kvfill.measure.inputs.trace_table import Floats, Trace
 from kvfill.measure.sizing.caveats import SizeKind
 from kvfill.measure.sizing.config import SizeConfig
@@ -26,6 +27,8 @@ POISSON_WINDOWS = 5
 # A log is short if a pool would be so much fuller had it gone on. A shorter one yet is one burst.
 SHORTFALL, BURST_SECONDS = 0.05, 10.0
 LONGEST_WARM_UP_OF_SESSIONS = 3600.0
+# A stretch of a trace begins with what so many seconds before it leave in the prefix caches.
+CACHE_WARM_UP = 1800.0
 # A long trace is simulated in parts of about so many requests.
 PART_REQUESTS = 200_000
 MANY_TICKS, COARSE_SECONDS = 10, 0.5
@@ -41,9 +44,28 @@ class Log(NamedTuple):
 
 
 def log_of(trace: Trace, config: SizeConfig) -> Log:
+    """As the pool of the config's role gets it."""
     arrivals, prefixes = timing.arrivals_of(trace)
-    arrivals = _decoding(timing.in_order(arrivals, config.max_tpot_ms / 1000))
+    if config.role == "prefill":
+        _leave_out_decoding(arrivals, config.max_tpot_ms)
+    arrivals = _decoding(timing.in_order(arrivals, config.pace))
+    if config.chosen_role != "decode":  # Only then does it matter what an ended turn leaves.
+        prefixes = with_turns(arrivals, prefixes)
     return Log(trace.name, arrivals, prefixes, None if config.rate else trace.began_at)
+
+
+def _leave_out_decoding(arrivals: Arrivals, max_tpot_ms: float | None) -> None:
+    """A turn that follows another still waits for that to be decoded, in another pool."""
+    awaited = timing.awaited_turns(arrivals)
+    waits = awaited != NO_TURN
+    if waits.any() and not max_tpot_ms:
+        raise KVFillError(
+            "this trace's turns come when the one before has ended, so a prefill pool needs "
+            "--max-tpot-ms to know when that is"
+        )
+    decoded = (arrivals["output_len"][awaited[waits]] - 1).clip(0)
+    arrivals["delay"][waits] += decoded * (max_tpot_ms or 0) / 1000
+    arrivals["output_len"] = arrivals["output_len"].clip(max=1)
 
 
 class Traffic:
@@ -51,7 +73,9 @@ class Traffic:
 
     def __init__(self, log: Log, config: SizeConfig, max_model_len: int | None = None) -> None:
         self.name, self.prefixes = log.name, log.prefixes
-        self.pace, self.window = config.max_tpot_ms / 1000, config.window
+        self.pace, self.window = config.pace, config.window
+        is_decode = config.chosen_role == "decode"
+        self.first_token = None if is_decode else (config.max_ttft_ms or 0) / 1000
         self.caveats: list[Caveat] = []
         self._repeats = False
         arrivals = self._fitted(log.arrivals, max_model_len) if max_model_len else log.arrivals
@@ -77,6 +101,15 @@ class Traffic:
         return self.arrivals[self._first_at(self.start) :]
 
     @cached_property
+    def most_in_flight(self) -> int:
+        """If each request took the targets' times."""
+        if not self.first_token:
+            return self.summary.peak_requests
+        times = np.ascontiguousarray(self.arrivals["time"])
+        waiting = np.searchsorted(times, times + self.first_token, "right") - np.arange(len(times))
+        return self.summary.peak_requests + int(waiting.max())
+
+    @cached_property
     def parts(self) -> list[Stretch]:
         """Together they have every window."""
         last = float(self.arrivals["time"][-1])
@@ -99,12 +132,15 @@ class Traffic:
     def _end(self) -> float:
         """A pool that has not finished by then has long since missed its target."""
         ends = 2 * (float(self.arrivals["time"][-1]) - self.start + self._longest_life)
+        ends += 2 * (self.first_token or 0)
         return self.start + (math.ceil(ends / self.window) + 1) * self.window
 
     @cached_property
     def _warm_up(self) -> float:
         some = self.arrivals["output_len"][:: 1 + len(self.arrivals) // PART_REQUESTS]
-        return 2 * float(np.quantile(some, 0.999, method="higher")) * self.pace
+        life = float(np.quantile(some, 0.999, method="higher")) * self.pace
+        has_a_cache = self.first_token and len(self.prefixes)
+        return 2 * (life + (self.first_token or 0)) + (CACHE_WARM_UP if has_a_cache else 0)
 
     def _first_at(self, time: float) -> int:
         return bisect.bisect_left(self.arrivals["time"], time)  # numpy would copy the column.
@@ -112,7 +148,7 @@ class Traffic:
     def _fitted(self, arrivals: Arrivals, max_model_len: int) -> Arrivals:
         outputs = arrivals["output_len"]
         fitted = np.minimum(outputs, (max_model_len - arrivals["prompt_len"]).clip(0))
-        if not (fitted > 1).any():
+        if not (fitted > (outputs > 1)).any():
             raise KVFillError(
                 f"no request of {self.name} leaves room for its output within the server's "
                 f"--max-model-len, {max_model_len}"

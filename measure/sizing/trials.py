@@ -1,7 +1,10 @@
 """Runs one trial, and holds what it measured against its forecast."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from kvfill.errors import KVFillError
 from kvfill.measure.backend import MAX_PROMPT_TOKENS, TrafficBackend
@@ -10,21 +13,25 @@ from kvfill.measure.inputs.workload import Workload
 from kvfill.measure.sizing.figures import trial_of
 from kvfill.measure.sizing.learning import Lesson
 from kvfill.measure.sizing.observation import Observation
-from kvfill.measure.sizing.plan import Plan, schedule_of
+from kvfill.measure.sizing.plan import Plan
 from kvfill.measure.sizing.replica import ReplicaModel
 from kvfill.measure.sizing.result import Failure, Limit, Trial
-from kvfill.measure.sizing.simulation import TICKS
-from kvfill.measure.sizing.slo import SLO, SUMS, Tallies
+from kvfill.measure.sizing.schedule import Schedule
+from kvfill.measure.sizing.simulation import TICKS, Simulated
+from kvfill.measure.sizing.slo import SLO, SUMS, Tallies, first_mean_of
 
 # A trial whose time for a token is this near to its forecast came out as forecast.
 TOLERANCE = 0.05
-COUNTS = ("requests", "queued", "preemptions", "refused")
+# A queue multiplies any error, so the mean time to the first token may be so many times as far off.
+FIRST_TOKEN_SLACK = 2
+COUNTS = ("requests", "queued", "preemptions", "refused", "first_tokens", "slow_first_tokens")
 
 
 class Setting(NamedTuple):
     replicas: int
     limit: Limit
     multiple: float = 1.0  # of the traffic
+    skipped: int = 0  # harder shares
 
 
 class Attempt(NamedTuple):
@@ -35,8 +42,13 @@ class Attempt(NamedTuple):
     pool: Tallies | None  # None for a share that was chosen without knowing the server
 
     @property
+    def prompt_tokens(self) -> int:
+        fills = sum(fill.tokens for fill in self.plan.fills)
+        return int(self.plan.arrivals["prompt_len"].sum()) + fills
+
+    @property
     def fits_the_client(self) -> bool:
-        return bool(self.plan.arrivals["prompt_len"].sum() <= MAX_PROMPT_TOKENS)
+        return self.prompt_tokens <= MAX_PROMPT_TOKENS
 
 
 class TrialOutcome(NamedTuple):
@@ -44,6 +56,7 @@ class TrialOutcome(NamedTuple):
     lesson: Lesson
     caveats: list[Caveat]  # of the server
     expected: list[Failure]
+    forecast_mean_ttft_ms: float
 
     @property
     def is_upset(self) -> bool:
@@ -56,8 +69,19 @@ class TrialOutcome(NamedTuple):
 
     @property
     def error(self) -> float:
-        trial = self.trial
-        return abs(math.log((trial.held_ms or 1) / (trial.forecast_ms or trial.held_ms or 1)))
+        trial, first = self.trial, self.trial.ttft_ms and self.trial.ttft_ms.mean
+        return _apart((trial.held_ms, trial.forecast_ms), (first, self.forecast_mean_ttft_ms))
+
+
+def are_alike(one: Trial, other: Trial) -> bool:
+    firsts = [trial.ttft_ms and trial.ttft_ms.mean for trial in (one, other)]
+    apart = _apart((one.held_ms, other.held_ms), firsts)
+    return one.failures == other.failures and apart <= TOLERANCE
+
+
+def _apart(tokens: Sequence[float | None], first_tokens: Sequence[float | None]) -> float:
+    ratios = [abs(math.log(a / b)) if a and b else 0.0 for a, b in (tokens, first_tokens)]
+    return max(ratios[0], ratios[1] / FIRST_TOKEN_SLACK)
 
 
 def run_trial(
@@ -66,7 +90,7 @@ def run_trial(
     setting, plan, pool = attempt
     if not attempt.fits_the_client:
         raise KVFillError(
-            f"one replica's share has {plan.arrivals['prompt_len'].sum():,} prompt tokens, and "
+            f"one replica's share has {attempt.prompt_tokens:,} prompt tokens, and "
             f"this client holds {MAX_PROMPT_TOKENS:,} at once: give a shorter --window"
         )
     simulated = plan.forecast(model, slo)
@@ -75,8 +99,15 @@ def run_trial(
     fullest = ticks["start"][ticks["peak_cache"].argmax()]
     ends = simulated.progress["ended"].max()
     read_at = (fullest + min(ends, fullest + slo.window / TICKS)) / 2
-    schedule = schedule_of(plan, workload, plan.routes(backend.num_front_ends, slo))
-    replay = backend.play(schedule, plan.lead, plan.lead + plan.seconds, read_at)
+    schedule, prefill = Schedule(plan, workload), model.prefill
+    replay = backend.play(
+        schedule.requests(plan.routes(backend.num_front_ends, slo)),
+        plan.lead,
+        plan.lead + plan.seconds,
+        read_at,
+        schedule.warm_cache(prefill.rules.block_size, model.limits.cache_tokens) if prefill else (),
+        plan.grace,
+    )
     seen = Observation(plan, replay, model, slo)
     lesson = Lesson.of(seen)
     trial = trial_of(seen, model.limits, setting.replicas, setting.multiple)
@@ -91,12 +122,28 @@ def run_trial(
         "pool_ms": None if pool is None else 1000 * float(slo.statistic(pool)[0]),
         "schedule": plan.digest if pool is None else None,
     }
+    if prefill:
+        figures["forecast_ttft_ms"] = 1000 * float(slo.first_statistic(forecast)[0]) or None
+        figures["pool_ttft_ms"] = None if pool is None else 1000 * slo.first_statistic(pool)[0]
+        figures["forecast_hit_rate"] = _hit_rate(plan, simulated)
     outcome = TrialOutcome(
-        trial.model_copy(update=figures), lesson, replay.caveats, slo.failures(expected)
+        trial.model_copy(update=figures),
+        lesson,
+        replay.caveats,
+        slo.failures(expected),
+        1000 * float(first_mean_of(forecast)[0]),
     )
     # An overloaded replica is as forecast if it fails at all: its times grow with any small error.
     figures["as_forecast"] = not outcome.is_upset and bool(failures or outcome.error <= TOLERANCE)
     return outcome._replace(trial=trial.model_copy(update=figures))
+
+
+def _hit_rate(plan: Plan, simulated: Simulated) -> float | None:
+    """Of the requests that the server's metrics count: those with a first token after the lead."""
+    firsts = simulated.progress["arrived"] + simulated.first_token_s
+    counted = np.flatnonzero(firsts > plan.lead)
+    tokens = plan.arrivals["prompt_len"][counted].sum()
+    return float(simulated.progress["hit"][counted].sum() / tokens) if tokens else None
 
 
 def _with_share(pool: Tallies, forecast: Tallies, measured: Tallies) -> Tallies:

@@ -1,13 +1,16 @@
 """Puts a sizing into sentences, which say what was measured and what was estimated."""
 
+import re
 from datetime import timedelta
 
 from kvfill.measure.results.layout import figure, listed
 from kvfill.measure.sizing.result import (
     Estimates,
+    Limit,
     Needed,
     Obstacle,
     PoolEstimate,
+    Role,
     SizeProvenance,
     SizeResult,
     TrafficSummary,
@@ -15,21 +18,37 @@ from kvfill.measure.sizing.result import (
 )
 from kvfill.text import counted
 
-SCOPE = "This leaves out prefill, the transfer of KV, and spare replicas."
+LEFT_OUT: dict[Role, str] = {
+    "decode": "prefill, the transfer of KV, and spare replicas",
+    "prefill": "decoding, the transfer of KV, and spare replicas",
+    "both": "spare replicas",
+    "split": "the transfer of KV between the pools, and spare replicas",
+}
 FAILURES = {
-    "target": "the target is missed",
+    "target": "the target for a token is missed",
+    "first_token": "the target for the first token is missed",
     "queue": "the queue grows",
     "preemption": "a full cache preempts requests",
     "refusal": "requests are refused",
 }
+LIMITS: dict[Limit, str] = {
+    "time": "the target for each token",
+    "first_token": "the target for the first token",
+    "cache": "the size of the KV cache",
+    "slots": "the number of requests that a replica takes",
+}
 
 
-def traffic_in_words(traffic: TrafficSummary) -> str:
+def traffic_in_words(traffic: TrafficSummary, role: Role) -> str:
     words = (
         f"The traffic has {counted(traffic.requests, 'request')}, at a mean of "
-        f"{traffic.requests_per_s:.3g} a second. If each token took the target's time, up to "
-        f"{traffic.peak_requests} would decode at once."
+        f"{traffic.requests_per_s:.3g} a second."
     )
+    if role != "prefill":
+        words += (
+            f" If each token took the target's time, up to {traffic.peak_requests} would decode at "
+            "once."
+        )
     if traffic.repeats:
         words += " The log ends before a pool is full, so it is sized as if it had gone on before."
     return words
@@ -39,23 +58,80 @@ def headlines(result: SizeResult) -> list[str]:
     provenance = result.provenance
     if not result.complete:
         return ["The search is not complete: these are its finished trials."]
+    if result.pools and not result.replicas:
+        return [headlines(pool)[0] for pool in result.pools.values()]
     replicas = result.replicas or provenance.replicas
     if not replicas:
-        return [f"No number of replicas holds this traffic: {_obstacle(result)}."]
-    pool = counted(replicas, "decode replica")
-    pool += f" ({counted(replicas * provenance.devices, 'device')})" if provenance.devices else ""
+        words = lacking_an_answer(result)
+        return [f"{words[0].upper()}{words[1:]}."]
+    pool = deployment(result, replicas)
     pool += f" behind a {provenance.router} router" if provenance.router else ""
-    target = _as_statistic(f"{provenance.max_tpot_ms:g}", provenance)
     # Release 0.3.0 had no routers, and sized for one window.
     windows = f"{'every' if provenance.router else 'the busiest'} {_stretch(result)}"
+    target, scope = targets(provenance), f"This leaves out {LEFT_OUT[provenance.role]}."
+    if provenance.role == "decode" and (tokens := result.traffic.prompt_tokens_per_s):
+        scope += f" Something else must prefill a mean of {tokens:,.0f} prompt tokens a second"
+        scope += ", less its prefix hits."
     if not result.replicas:
         failures = result.estimates.pool.failures if result.estimates else []
         failures = failures or (result.failing_trial.failures if result.failing_trial else [])
         why = listed([FAILURES[failure] for failure in failures] or ["a trial failed"])
         verb = "does" if replicas == 1 else "do"
-        return [f"{pool} {verb} not meet {target} in {windows}: {why}.", SCOPE]
-    verb = "meets" if replicas == 1 else "meet"
-    return [f"{pool} {verb} {target} in {windows} of the trace.", SCOPE, *_costs(result)]
+        return [f"{pool} {verb} not meet {target} in {windows}: {why}.", scope]
+    answer = f"{pool} {'meets' if replicas == 1 else 'meet'} {target} in {windows} of the trace."
+    if result.prefill_per_decode:
+        answer += f" The ratio of prefill to decode is {result.prefill_per_decode:.3g} to 1."
+    return [answer, scope, *_costs(result)]
+
+
+def lacking_an_answer(result: SizeResult) -> str:
+    kind = "prefill " if result.provenance.role == "prefill" else ""
+    return f"no number of {kind}replicas holds this traffic: {_obstacle(result)}"
+
+
+def deployment(result: SizeResult, replicas: int) -> str:
+    provenance = result.provenance
+    devices = result.devices or (provenance.devices and replicas * provenance.devices)
+    if result.pools:
+        prefill, decode = (result.pools[role].replicas or 0 for role in ("prefill", "decode"))
+        words, devices = (
+            f"{counted(prefill, 'replica')} for prefill and {decode} for decode",
+            result.devices,
+        )
+    elif provenance.role == "both":
+        words = f"{counted(replicas, 'replica')} that {'does' if replicas == 1 else 'do'} both"
+    else:
+        words = counted(replicas, f"{provenance.role} replica")
+    # The accelerators stand before the processor.
+    noun = "GPU" if re.match(r"\d+ x .*; ", provenance.hardware) else "device"
+    return f"{words} ({counted(devices, noun)})" if devices else words
+
+
+def targets(provenance: SizeProvenance) -> str:
+    tpot, ttft = provenance.max_tpot_ms, provenance.max_ttft_ms
+    of_tokens = [_as_statistic(f"{tpot:g}", provenance)] if tpot else []
+    return listed([*of_tokens, *([_as_first_statistic(f"{ttft:g}", provenance)] if ttft else [])])
+
+
+def target_of(needed: Needed) -> str:
+    return " and ".join(f"{ms:g}" for ms in (needed.max_tpot_ms, needed.max_ttft_ms) if ms) + " ms"
+
+
+def slow_prompts(result: SizeResult) -> str:
+    slow = result.slow_prompts
+    assert slow
+    count = "one prompt misses" if slow.count == 1 else f"{slow.count:,} prompts miss"
+    words = (
+        f"{count} the target for the first token. {'It' if slow.count == 1 else 'The slowest'} "
+        f"arrives at {when(result.traffic, slow.start_s)} with {slow.tokens:,} tokens, "
+        f"{slow.uncached_tokens:,} of them not cached, and takes {slow.ms:,.0f} ms"
+    )
+    is_elsewhere = slow.shared_tokens > 2 * (slow.tokens - slow.uncached_tokens)
+    if is_elsewhere and 2 * slow.shared_tokens > slow.tokens:
+        words += f". An earlier request had {slow.shared_tokens:,} of them"
+        is_blind = result.provenance.router != "session-hash"
+        words += ", so --router session-hash may help" if is_blind else ", which were evicted"
+    return words
 
 
 def measured(result: SizeResult) -> list[str]:
@@ -64,13 +140,23 @@ def measured(result: SizeResult) -> list[str]:
         words = f"Measured with {counted(trial.replicas, 'replica')}, in the {_stretch(result)} "
         words += f"from {when(result.traffic, trial.start_s)}: "
         lines.append(words + f"the hardest share {_outcome(trial, result.provenance)}.")
-    if result.requests_per_s_per_replica and result.tokens_per_s_per_replica:
+    if result.ttft_ms and result.complete:
+        ms, hits = result.ttft_ms, result.prefix_hit_rate
+        lines.append(
+            f"Measured over {counted(result.timed_first_tokens or 0, 'request')} of the hardest "
+            f"shares: the first token took a median of {figure(ms.p50)} ms and at most "
+            f"{figure(ms.max)}{'' if hits is None else f', with {hits:.0%} of prefix hits'}."
+        )
+    if result.requests_per_s_per_replica:
+        tokens = result.tokens_per_s_per_replica
         more = f"{result.headroom:.3g} times the" if (result.headroom or 1) > 1 else "this"
         lines.append(
             f"Measured with {more} traffic, which the pool holds: a replica served "
-            f"{result.requests_per_s_per_replica:.3g} requests a second "
-            f"({figure(result.tokens_per_s_per_replica)} tokens/s)."
+            f"{result.requests_per_s_per_replica:.3g} requests a second"
+            f"{f' ({figure(tokens)} tokens/s)' if tokens else ''}."
         )
+    if result.decided_by and (result.replicas or 0) > 1 and not result.provenance.replicas:
+        lines.append(f"What decides the number of replicas is {LIMITS[result.decided_by]}.")
     return lines
 
 
@@ -92,10 +178,10 @@ def estimated(result: SizeResult) -> list[str]:
         f"{count_of(x, estimates)} for {x.traffic_multiple:g} times the traffic"
         for x in estimates.by_traffic
     ]
-    targets = [f"{count_of(x, estimates)} for {x.max_tpot_ms:g} ms" for x in estimates.by_target]
+    by_target = [f"{count_of(x, estimates)} for {target_of(x)}" for x in estimates.by_target]
     if routers:
         lines.append(f"Estimated replicas: {listed(routers)}; {listed(traffic)}.")
-        lines.append(f"Estimated replicas by the target: {listed(targets)}.")
+        lines.append(f"Estimated replicas by the target: {'; '.join(by_target)}.")
     hours = [each.replicas or 0 for each in estimates.by_hour]
     if len(hours) > 1 and min(hours) < max(hours):
         lines.append(
@@ -118,6 +204,10 @@ def statistic_of(provenance: SizeProvenance) -> str:
     return f"{name} request TPOT" if provenance.percentile_of == "requests" else name
 
 
+def limit_in_a_table(limit: str | None) -> str | None:
+    return limit and limit.replace("_", " ")
+
+
 def money(amount: float) -> str:
     return f"{amount:,.2f}" if amount >= 1 else f"{amount:.3g}"
 
@@ -127,11 +217,27 @@ def _as_statistic(ms: str, provenance: SizeProvenance) -> str:
     return f"a {statistic_of(provenance)} of {ms} ms{unit}"
 
 
-def _time(ms: float, provenance: SizeProvenance) -> str:
-    """A near miss is not rounded to the target."""
-    target = provenance.max_tpot_ms
-    is_near = ms > target and figure(ms) == figure(target)
-    return _as_statistic(f"{ms:.6g}" if is_near else figure(ms), provenance)
+def first_statistic_of(provenance: SizeProvenance) -> str:
+    return f"p{provenance.percentile:g}" if provenance.percentile else "mean"
+
+
+def _as_first_statistic(ms: str, provenance: SizeProvenance) -> str:
+    return f"a {first_statistic_of(provenance)} of {ms} ms to the first token"
+
+
+def _times(held: Trial | PoolEstimate, provenance: SizeProvenance) -> list[str]:
+    def rounded(ms: float, target: float | None) -> str:
+        """A near miss is not rounded to the target."""
+        return (
+            f"{ms:.6g}" if target and ms > target and figure(ms) == figure(target) else figure(ms)
+        )
+
+    times = []
+    if held.held_ms:
+        times.append(_as_statistic(rounded(held.held_ms, provenance.max_tpot_ms), provenance))
+    if ms := held.held_ttft_ms:
+        times.append(_as_first_statistic(rounded(ms, provenance.max_ttft_ms), provenance))
+    return times
 
 
 def _stretch(result: SizeResult) -> str:
@@ -152,11 +258,15 @@ def _costs(result: SizeResult) -> list[str]:
     known = [f"{money(cost)} {of}" for of, cost in costs.items() if cost]
     full = result.cost_per_million_tokens_at_full_load
     at_full_load = f" At full load a million cost {money(full)}." if full else ""
-    return [f"The pool costs {listed(known)}.{at_full_load}"] if known else []
+    return (
+        [f"{'The pools cost' if result.pools else 'The pool costs'} {listed(known)}.{at_full_load}"]
+        if known
+        else []
+    )
 
 
 def _outcome(trial: Trial, provenance: SizeProvenance) -> str:
-    facts = [f"took {_time(trial.held_ms, provenance)}"] if trial.held_ms else []
+    facts = [f"took {listed(times)}"] if (times := _times(trial, provenance)) else []
     if "queue" in trial.failures and trial.wait_ms:
         facts.append(f"had a request wait {trial.wait_ms.max / 1000:.2g} s")
     if trial.preemptions:
@@ -168,7 +278,10 @@ def _outcome(trial: Trial, provenance: SizeProvenance) -> str:
 
 
 def _pool(pool: PoolEstimate, result: SizeResult) -> str:
-    words = f"its worst {_stretch(result)} has {_time(pool.held_ms, result.provenance)}"
+    words = f"its worst {_stretch(result)} has "
+    words += listed(_times(pool, result.provenance) or ["no token to time"])
+    if pool.prefix_hit_rate:
+        words += f", the whole trace has {pool.prefix_hit_rate:.0%} of prefix hits"
     if pool.failures:
         failures = listed([FAILURES[failure] for failure in pool.failures])
         share = f"{pool.failing_share:.0%}" if pool.failing_share >= 0.01 else "under 1%"
@@ -184,6 +297,8 @@ def _obstacle(result: SizeResult) -> str:
             return "no pool that was simulated does"
         share = f"even with {counted(trial.replicas, 'replica')}, the hardest share"
         return f"{share} {_outcome(trial, result.provenance)}"
+    if obstacle.cause == "prompts":
+        return f"even on an idle replica, {slow_prompts(result)}"
     at = when(result.traffic, obstacle.start_s)
     alone = (
         f"{obstacle.context:,} tokens, takes {obstacle.ms:.4g} ms a token on a replica of its own"

@@ -92,3 +92,25 @@ def test_a_server_that_dies_leaves_the_trial_and_no_process(tiny, tmp_path):
     done = size_until(kill_the_engine_core, "random", tiny, tmp_path)
     assert (done.code, processes_left(tmp_path)) == (1, []), done.err
     assert_one_prefix_was_filled_and_the_trial_kept(tmp_path, "synthetic")
+
+
+@pytest.mark.both_engines
+def test_a_replica_that_does_both_is_tried_on_a_warm_cache(tiny, tmp_path):
+    """Each session adds a block in each turn, and the last turns come in a crowd."""
+    times = [[0, 0.1], [2, 2.1], [4, 4.1], [9, 9]]
+    trace = [
+        {"time_s": time, "session_id": session, "input_length": (8 + turn) * BLOCK + 1}
+        | {"output_length": 3 * (1 + turn)}
+        for turn, both in enumerate(times)
+        for session, time in enumerate(both)
+    ]
+    done = kvfill(
+        *("size", tiny("llama"), *FLAGS, "--strategy", REAL, "--replicas", 1, "--window", 1),
+        *("--max-tpot-ms", 60, "--max-ttft-ms", 60_000, "--json", tmp_path / "r.json"),
+        *("--prompts", write_trace(tmp_path / "t.jsonl", trace), "--html", tmp_path / "r.html"),
+    )
+    trial = load(tmp_path / "r.json").trials[0]
+    assert "1 replica that does both" in done.out, done.err
+    assert (trial.role, trial.start_s > 7, trial.warm_cache_tokens > 20 * BLOCK) == ("both", 1, 1)
+    assert trial.prefix_hit_rate == pytest.approx(10 * BLOCK / (11 * BLOCK + 1))
+    assert "time to the first token" in (tmp_path / "r.html").read_text()

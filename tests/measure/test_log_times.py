@@ -113,6 +113,16 @@ def test_times_that_were_cut_are_spread_over_their_tick_with_a_seed():
     assert (first.requests["time"] == again.requests["time"]).all()
 
 
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_log_in_the_order_of_time_keeps_that_order_within_a_tick(direction, tmp_path):
+    lengths = [2 + 37 * n % 101 for n in range(100)]
+    rows = [f"{1_770_000_000 + n // 5},{length},9" for n, length in enumerate(lengths)]
+    path = tmp_path / "log.csv"
+    path.write_text("\n".join(["ts,prompt_tokens,completion_tokens", *rows[::direction]]))
+    requests = np.sort(trace_of(path).requests, order="time")
+    assert requests["prompt_len"].tolist() == lengths
+
+
 def test_any_even_tick_is_found_and_bursts_that_were_meant_stay(write):
     cut = np.sort(np.random.default_rng(0).uniform(0, 100, 200)) // 5 * 5
     assert "cut to 5 s" in check(write(calls(200, ts=..., time_s=lambda n: cut[n])))["said"]

@@ -68,6 +68,8 @@ class Device:
     clock = WallClock()
     step_ms = 5.0  # on each pipeline stage
     ms_per_request = 0.0  # on top of that
+    # And for each token that is prefilled: by itself, and for each thousand tokens before it.
+    ms_per_token = ms_per_token_and_1k = 0.0
     host_ms = 0.0  # after each step, which only async scheduling hides
     is_async = True
     compile_ms = 0.0  # on the sampler's first use with a batch of each power of two
@@ -160,7 +162,7 @@ class Worker:
         self._sampled_at = {}
         self._samples, self._compiled = False, set()
         self._dispatch = dispatcher_of(vllm_config) if Device.graphs is not None else None
-        self._uncomputed = {}
+        self._uncomputed, self._prompt_lengths = {}, {}
 
     def __getattr__(self, name):
         """The engine makes many calls that mean nothing without a model."""
@@ -197,12 +199,14 @@ class Worker:
     def execute_model(self, step):
         for name in step.finished_req_ids:
             self._sampled_at.pop(name, None)
+            self._prompt_lengths.pop(name, None)
         if not step.total_num_scheduled_tokens:
             return self._connector.no_forward(step)
         for new in step.scheduled_new_reqs:
             if Device.ms_to_admit:
                 Device.clock.wait_until(Device.clock.now() + Device.ms_to_admit / 1000)
             self._uncomputed[new.req_id] = len(new.prefill_token_ids) - new.num_computed_tokens
+            self._prompt_lengths[new.req_id] = len(new.prefill_token_ids)
             self._samples = new.sampling_params.temperature > 0
             if Device.sampling_log:
                 note_sampling(Device.sampling_log, new.prefill_token_ids, new.sampling_params)
@@ -212,6 +216,7 @@ class Worker:
 
     def sample_tokens(self, grammar):
         scheduled = self._step.num_scheduled_tokens
+        prefill_ms = sum(self._prefill_ms(*request) for request in scheduled.items())
         output = ModelRunnerOutput(
             req_ids=list(scheduled),
             sampled_token_ids=[self._sample(*request) for request in scheduled.items()],
@@ -223,12 +228,19 @@ class Worker:
         if self._samples and len(scheduled).bit_length() not in self._compiled:
             self._compiled.add(len(scheduled).bit_length())
             Device.clock.wait_until(Device.clock.now() + Device.compile_ms / 1000)
-        return PendingOutput(output, self._pass_through_stages(scheduled))
+        return PendingOutput(output, self._pass_through_stages(scheduled, prefill_ms))
 
-    def _pass_through_stages(self, requests):
+    def _prefill_ms(self, request_id, num_scheduled):
+        if request_id not in self._uncomputed:
+            return 0
+        middle = self._prompt_lengths[request_id] - self._uncomputed[request_id] + num_scheduled / 2
+        each = Device.ms_per_token + Device.ms_per_token_and_1k * middle / 1000
+        return (num_scheduled - 1) * each
+
+    def _pass_through_stages(self, requests, prefill_ms):
         """When the last one is done. The first needs each request's token from the step before."""
         moment = max(Device.clock.now(), *(self._sampled_at.get(name, 0) for name in requests))
-        seconds = (Device.step_ms + Device.ms_per_request * len(requests)) / 1000
+        seconds = (Device.step_ms + Device.ms_per_request * len(requests) + prefill_ms) / 1000
         for stage, idle_from in enumerate(self._idle_from):
             moment = self._idle_from[stage] = max(moment, idle_from) + seconds
         self._sampled_at.update(dict.fromkeys(requests, moment))

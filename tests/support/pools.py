@@ -104,7 +104,7 @@ class VirtualPool:
     tokens_a_step: object = None  # by the batch, with speculation
     client_is_slow: object = lambda trial: False
     schedules: list = field(default_factory=list)
-    num_front_ends, caches_prefixes = 1, False
+    num_front_ends, caches_prefixes, prefill_rules = 1, False, None
 
     def size(self, monkeypatch, prompts, on_progress=ignore, **settings):
         monkeypatch.setattr(job, "deployment_of", lambda *_, **__: self)
@@ -140,7 +140,7 @@ class VirtualPool:
         run.preemptions = played.preemptions
         return run
 
-    def play(self, schedule, lead, until, read_at):
+    def play(self, schedule, lead, until, read_at, cached=(), grace=0):
         self.schedules.append(list(schedule))
         return self.replayed(self.schedules[-1], until, len(self.schedules), read_at)
 

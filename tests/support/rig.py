@@ -54,12 +54,14 @@ def model_config():
         return configs.ModelConfig(folder, skip_tokenizer_init=True, hf_overrides=overrides)
 
 
-def make_config(extra=None, connector="KVFillConnector", module=None, max_num_seqs=256):
+def make_config(
+    extra=None, connector="KVFillConnector", module=None, max_num_seqs=256, token_budget=8192
+):
     return configs.VllmConfig(
         model_config=copy.copy(model_config()),
         scheduler_config=configs.SchedulerConfig(
             max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=8192,
+            max_num_batched_tokens=token_budget,
             max_model_len=MAX_LENGTH,
             is_encoder_decoder=False,
             async_scheduling=False,

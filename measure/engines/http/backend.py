@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import aiohttp
@@ -19,6 +20,7 @@ from kvfill.measure.backend import (
     BatchShape,
     EngineInfo,
     NeverTogether,
+    PrefillRules,
     Replay,
     Run,
     Scheduled,
@@ -32,7 +34,7 @@ from kvfill.measure.engines.http.batch import ObservedBatch, together
 from kvfill.measure.engines.http.caveats import ServerKind
 from kvfill.measure.engines.http.client import Client
 from kvfill.measure.engines.http.front_ends import FrontEnds, Route
-from kvfill.measure.engines.http.load import LoadGenerator, Stagger
+from kvfill.measure.engines.http.load import LoadGenerator, Request, Stagger, to_the_end
 from kvfill.measure.engines.http.probe import probe
 from kvfill.measure.engines.http.ranks import RankLimits, lengths_by_rank
 from kvfill.measure.engines.http.replay import replayed
@@ -152,36 +154,51 @@ class Server:
     def caches_prefixes(self) -> bool:
         return self.metrics.cache_config.get("enable_prefix_caching") == "True"
 
-    def play(
-        self, schedule: Iterable[Scheduled], lead: float, until: float, read_at: float
-    ) -> Replay:
-        workers = self.workers_per_rank * self.info.num_ranks
-        prompts = [
-            (each._replace(prompt=[]), prompt_text(each.prompt), len(each.prompt))
-            for each in schedule
-        ]
+    @property
+    def prefill_rules(self) -> PrefillRules | None:
+        return self.probe.prefill_rules
 
-        def attempt(counts_each_chunk: bool) -> Replay:
-            # Its requests share prefixes with each other, and with no earlier ones.
-            salt, requests = {"cache_salt": self.bodies.new_salt()}, []
-            for each, text, length in prompts:
-                fields = self.bodies.streaming(each.output_len, counts_each_chunk) | salt
-                # With no header, the server chooses the rank, as it would for its users.
+    def play(
+        self,
+        schedule: Iterable[Scheduled],
+        lead: float,
+        until: float,
+        read_at: float,
+        cached: Iterable[Scheduled] = (),
+        grace: float = 0.0,
+    ) -> Replay:
+        workers, ranks = self.workers_per_rank * self.info.num_ranks, self.front_ends.routes
+        earlier, timed = (
+            [(each._replace(prompt=[]), prompt_text(each.prompt), len(each.prompt)) for each in x]
+            for x in (cached, schedule)
+        )
+
+        def request_of(each: Scheduled, text: bytes, length: int, salt: str) -> Request:
+            counts = self._counted_from <= MAX_STREAMS
+            fields = self.bodies.streaming(each.output_len, counts) | {"cache_salt": salt}
+            if each.uncached is None:  # With no header, the server chooses the rank.
                 route = Route(self.front_ends.clients[each.route], {})
-                request = self.bodies.request(fields, text, length, route)
-                requests.append(request._replace(at=each.at, after=each.after))
-            return replayed(
-                LoadGenerator(self.front_ends, requests, until, expects_refusals=True),
-                lead,
-                read_at,
-                workers,
-            )
+            else:
+                route, fields = ranks[each.route], fields | tail_params(each.uncached, True)
+            request = self.bodies.request(fields, text, length, route)
+            return request._replace(at=each.at, after=each.after)
+
+        def attempt() -> Replay:
+            # Its requests share prefixes with each other, and with no earlier ones.
+            salt, began = self.bodies.new_salt(), time.perf_counter()
+            if earlier:
+                load = LoadGenerator(self.front_ends, [request_of(*each, salt) for each in earlier])
+                load.run(to_the_end)
+                read_answers(load)  # for the errors in them
+            seconds, requests = time.perf_counter() - began, [request_of(*x, salt) for x in timed]
+            load = LoadGenerator(self.front_ends, requests, until, expects_refusals=True)
+            return replace(replayed(load, lead, read_at, workers, grace), warm_up_seconds=seconds)
 
         if self._counted_from > MAX_STREAMS:
             with suppress(UncountedTokens):
-                return attempt(counts_each_chunk=False)
+                return attempt()
             self._counted_from = 1
-        return attempt(counts_each_chunk=True)
+        return attempt()
 
     def tokenize(self, requests: Sequence[Mapping[str, Any]]) -> list[list[int]]:
         """Each is a body for /tokenize, less the model."""

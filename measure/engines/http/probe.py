@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kvfill.core.recording.replay.texts import Texts
-from kvfill.measure.backend import tail_params
+from kvfill.measure.backend import PrefillRules, tail_params
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.engines.http.answers import read_answers
 from kvfill.measure.engines.http.caveats import ServerKind
@@ -32,6 +32,7 @@ class ServerFacts(NamedTuple):
     caveats: list[Caveat]
     texts: Texts | None  # that `real` stitches
     takes_tails: bool
+    prefill_rules: PrefillRules | None
 
 
 def probe(front_ends: FrontEnds, bodies: Bodies) -> ServerFacts:
@@ -71,6 +72,7 @@ def probe(front_ends: FrontEnds, bodies: Bodies) -> ServerFacts:
         caveats=caveats,
         texts=_texts(client, passages[0]) if passages[0] else None,
         takes_tails="uncached_prompt_tokens" in (receipt or {}),
+        prefill_rules=_prefill_rules(client, (receipts[0] or {}).get("scheduler")),
     )
 
 
@@ -78,6 +80,13 @@ def _texts(client: Client, content: Any) -> Texts:
     try:
         return Texts.from_json(content)
     except (LookupError, TypeError, ValueError, ArithmeticError):
+        raise client.unexpected(COMPLETIONS, content) from None
+
+
+def _prefill_rules(client: Client, content: Any) -> PrefillRules | None:
+    try:
+        return content and PrefillRules(*(content[name] for name in PrefillRules._fields))
+    except (LookupError, TypeError):
         raise client.unexpected(COMPLETIONS, content) from None
 
 
@@ -89,7 +98,7 @@ def _repeat_one_token(route: Route, bodies: Bodies) -> Mapping[str, Any] | None:
     client, token = route.client, [SMALLEST_VOCABULARY - 1]
     body = bodies.fields(PROBE_TOKENS) | {"temperature": 0, "cache_salt": bodies.new_salt()}
     body |= {"prompt": token * 2 * PROBE_TOKENS, "allowed_token_ids": token}
-    body |= {"kv_transfer_params": {"kvfill": {"passages": True}}}
+    body |= {"kv_transfer_params": {"kvfill": {"passages": True, "scheduler": True}}}
     with suppress(ServerError, LookupError, TypeError):
         data = client.run(lambda session: client.read(session, COMPLETIONS, body, route.headers))
         return {**client.parse(data, COMPLETIONS)["kv_transfer_params"]["kvfill"]}

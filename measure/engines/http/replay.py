@@ -6,6 +6,7 @@ import time
 from kvfill.measure.backend import CacheReading, Replay
 from kvfill.measure.engines.http.answers import Arrival, read_answers
 from kvfill.measure.engines.http.load import TICK_SECONDS, LoadGenerator
+from kvfill.measure.engines.http.metrics import Metrics
 from kvfill.measure.engines.http.observed import (
     ABORT_SECONDS,
     BUSY,
@@ -27,7 +28,9 @@ UNCOUNTED = 0.005
 CLIENT_PARTS = 10
 
 
-def replayed(load: LoadGenerator, lead: float, read_at: float, num_workers: int) -> Replay:
+def replayed(
+    load: LoadGenerator, lead: float, read_at: float, num_workers: int, grace: float
+) -> Replay:
     """Timing starts at `lead`. It may raise `UncountedTokens`."""
     front_ends, seconds = load.front_ends, 0.0
 
@@ -43,6 +46,8 @@ def replayed(load: LoadGenerator, lead: float, read_at: float, num_workers: int)
                 await load.scrape()
         await sleep_until(load.until)
         seconds = min(load.now(), load.until)
+        while load.num_started + len(load.refused) < load.num_sent and load.now() < seconds + grace:
+            await asyncio.sleep(TICK_SECONDS)
         await load.scrape()
         # A server that has hung would look merely slow. It is an error unless it goes on.
         while not load.is_idle() and load.heard_at < seconds:
@@ -60,7 +65,7 @@ def replayed(load: LoadGenerator, lead: float, read_at: float, num_workers: int)
 def _replay_of(seen: Observed, lead: float, end: float, num_workers: int) -> Replay:
     load = seen.load
     for stream, has_ended in zip(seen.streams, load.finished, strict=True):
-        stream[:] = [arrival for arrival in stream if has_ended or arrival.time <= end]
+        stream[1:] = [arrival for arrival in stream[1:] if has_ended or arrival.time <= end]
         if stream and not has_ended and end - stream[-1].time > SILENT * mean_gap(stream):
             stream.append(Arrival(end, 1, 1))
     timeline = timeline_of(seen.streams, seen.steps_per_chunk)
@@ -92,4 +97,12 @@ def _replay_of(seen: Observed, lead: float, end: float, num_workers: int) -> Rep
         if within.has("kvfill_fill_seconds") and seconds:
             replay.fill_share = within.total("kvfill_fill_seconds") / num_workers / seconds
         replay.engine_step_ms = engine_step_ms(within)
+        replay.prefix_hit_rate = _hit_rate(within)
     return replay
+
+
+def _hit_rate(risen: Metrics) -> float | None:
+    """vLLM counts a prompt's tokens with its first output token."""
+    tokens = risen.by("source", "prompt_tokens_by_source")
+    hits, computed = tokens.get("local_cache_hit", 0), tokens.get("local_compute", 0)
+    return hits / (hits + computed) if computed else None
