@@ -161,7 +161,10 @@ def targets_of(traffic, role, percentile):
     """A replica that does both has steps of 200 ms, so it gets a looser target for a token."""
     if role == "decode":
         return {"max_tpot_ms": traffic.target_ms}
-    slowest = np.percentile(traffic.prompt, 99.9 if percentile else 90)
+    minutes = (traffic.time[traffic.time < np.inf] // 60).astype(int)
+    counts = np.bincount(minutes).clip(20)
+    longest_mean = (np.bincount(minutes, traffic.prompt[traffic.time < np.inf]) / counts).max()
+    slowest = max(np.percentile(traffic.prompt, 99.9 if percentile else 90), longest_mean)
     tpot_ms = (
         (200 if percentile else 2 * traffic.target_ms) if role == "both" else traffic.target_ms
     )

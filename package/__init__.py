@@ -2,7 +2,7 @@
 
 from typing import Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 # Some models admit a connector only under a built-in one's name.
 CONNECTOR_NAMES = ("KVFillConnector", "DecodeBenchConnector", "PrefillBenchConnector")
 

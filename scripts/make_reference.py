@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import inspect
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -19,12 +18,6 @@ from kvfill.plugins.discovery import discover
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 GLOSSARY = Path(__file__).with_name("glossary.md")
-# The kinds that have no words of their own.
-PASSED_ON = {
-    "untested_vllm": "The installed vLLM is newer than any that kvfill is tested on.",
-    "connector": "A warning of the connector or of a strategy, in its own words.",
-    "earlier_release": "A warning from the file of a release that had no kinds.",
-}
 
 
 def reference() -> str:
@@ -71,26 +64,17 @@ def _usage(action: argparse.Action) -> str:
 
 def _caveats() -> Iterator[str]:
     yield "## Kinds of caveat"
-    yield (
-        "A program should go by a caveat's `kind`, since the words of its `message` may change. "
-        "Words in italics stand for figures and names."
-    )
+    yield "A caveat's `message` explains it, and may change. A program should go by its `kind`."
     folder = Path(measure.__file__).parent
     for file in folder.rglob("caveats.py"):
         importlib.import_module(
             ".".join([measure.__name__, *file.relative_to(folder).with_suffix("").parts])
         )
+    rows = []
     for kinds in sorted(caveats.Kind.__subclasses__(), key=lambda kinds: kinds.__module__):
         words = vars(kinds)["__doc__"] or sys.modules[kinds.__module__].__doc__ or ""
-        yield f"### {words.rstrip('.')}"
-        yield _table(("Kind", "Message"), ((f"`{each.kind}`", _words(each)) for each in kinds))
-
-
-def _words(kind: caveats.Kind) -> str:
-    if kind.kind in PASSED_ON:
-        return PASSED_ON[kind.kind]
-    words = re.sub(r"\{(\w+)[^}]*\}", lambda field: f"*{field[1].replace('_', ' ')}*", kind.value)
-    return words if words.endswith(".") or not words[0].islower() else f"*Somewhere*, {words}."
+        rows.append((words.rstrip("."), ", ".join(f"`{each.kind}`" for each in kinds)))
+    yield _table(("What they are about", "Kinds"), rows)
 
 
 def _config() -> Iterator[str]:

@@ -71,7 +71,7 @@ def test_the_reference_is_what_the_code_gives():
     assert PAGES["reference.md"] == reference(), "run `python scripts/make_reference.py`"
     assert '| `on_miss` | `"stitch"` |' in reference()
     assert "| `--max-tpot-ms X` |" in reference()
-    assert "| `slow_front_end` | The server's front end is the limit at *points*" in reference()
+    assert "`slow_front_end`, " in reference()
 
 
 def undocumented(names, text):

@@ -12,6 +12,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    if not (args.max_tpot_ms or args.max_ttft_ms):
+        args.refuse("the following arguments are required: --max-tpot-ms")
     results = measured(measure.size, measure.SizeConfig, args)
     if not any(result.replicas for result in results):
         pool = "the pool does not hold" if args.replicas else "no number of replicas holds"

@@ -21,7 +21,7 @@ def tally_first_tokens(
 
     def sums(values: Floats) -> Floats:
         until = np.append(0.0, np.cumsum(values))
-        return until[high] - until[low]
+        return np.asarray(until[high] - until[low])
 
     windows["own_first_total_s"] = sums(seconds)
     is_used = high > low

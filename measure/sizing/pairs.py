@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -57,9 +57,9 @@ def reach_of_starts(result: SizeResult, time: Time | None = None) -> float:
     return students_t(len(logs) - 1) * float(logs.std(ddof=1)) / math.sqrt(len(logs))
 
 
-def compared(a: SizeResult, b: SizeResult) -> dict[str, object]:
+def compared(a: SizeResult, b: SizeResult) -> dict[str, Any]:
     """The fields of a `SizeChange`."""
-    fields: dict[str, object] = {"preempted_share": (preempted_share(a), preempted_share(b))}
+    fields: dict[str, Any] = {"preempted_share": (preempted_share(a), preempted_share(b))}
     for time in reversed(timed(a)):
         before, after = _paired(a, b, time)
         fields[f"{time}_ms"] = float(before.mean()), float(after.mean())

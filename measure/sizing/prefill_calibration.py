@@ -68,8 +68,9 @@ def calibrate_prefill(
     outside = [seconds - per_step * latency.alone(length) for length, seconds in filled.items()]
     per_token = max(0.0, np.polyfit(list(filled), outside, 1)[0]) if len(filled) > 1 else 0.0
     delay = float(np.median(outside - per_token * np.array(list(filled)))), float(per_token)
-    tables = map(np.ascontiguousarray, (sizes, by_size, contexts, by_context))
-    return PrefillModel(rules, backend.info.num_ranks, *tables, delay, per_step)
+    return PrefillModel(
+        rules, backend.info.num_ranks, sizes.copy(), by_size, contexts, by_context, delay, per_step
+    )
 
 
 def _first_tokens(

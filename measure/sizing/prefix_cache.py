@@ -43,12 +43,12 @@ def contents_of(caches: Any, ranks: int) -> Any:
 
 
 @compiled
-def key_of(prefixes: Any, prefix: int, request: Any) -> tuple[Any, Any]:
+def key_of(prefixes: Any, prefix: Any, request: Any) -> tuple[Any, Any]:
     return np.int64(prefix), np.int64(0 if prefixes[prefix].is_common else request["copy"])
 
 
 @compiled
-def tokens_of(prefixes: Any, prefix: int) -> int:
+def tokens_of(prefixes: Any, prefix: Any) -> int:
     return 0 if prefix == NO_PREFIX else int(prefixes[prefix].tokens)
 
 

@@ -235,7 +235,7 @@ COLUMNS: list[Column[Candidate[SizeResult]]] = [
     Column("replicas", "", lambda row: row.item.replicas),
     Column("devices", "", lambda row: row.item.devices),
     Column("requests/s a replica", "", lambda row: row.item.requests_per_s_per_replica),
-    Column("TTFT p50 ms", "", lambda row: row.item.ttft_ms and row.item.ttft_ms.p50),
+    Column("TTFT p50 ms", "", lambda row: row.item.ttft_ms.p50 if row.item.ttft_ms else None),
     Column("hits", "", lambda row: share(row.item.prefix_hit_rate)),
     Column("decided by", "", lambda row: limit_in_a_table(row.item.decided_by)),
     Column("holds", "", lambda row: f"x{row.item.headroom or 1:.3g}"),

@@ -117,8 +117,9 @@ def simulate(
 def _costs(prefill: PrefillModel | None) -> Costs:
     if prefill is None:
         return Costs(1, 1, 1, 1.0, *[np.zeros(2)] * 4)
+    budget, chunk, block, _ = prefill.rules
     tables = prefill.sizes, prefill.by_size, prefill.contexts, prefill.by_context
-    return Costs(*map(int, prefill.rules[:3]), float(prefill.tokens_per_step), *tables)
+    return Costs(budget, chunk, block, float(prefill.tokens_per_step), *tables)
 
 
 def _windows(ticks: Tallies) -> Tallies:

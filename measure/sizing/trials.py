@@ -69,12 +69,12 @@ class TrialOutcome(NamedTuple):
 
     @property
     def error(self) -> float:
-        trial, first = self.trial, self.trial.ttft_ms and self.trial.ttft_ms.mean
+        trial, first = self.trial, self.trial.ttft_ms.mean if self.trial.ttft_ms else None
         return _apart((trial.held_ms, trial.forecast_ms), (first, self.forecast_mean_ttft_ms))
 
 
 def are_alike(one: Trial, other: Trial) -> bool:
-    firsts = [trial.ttft_ms and trial.ttft_ms.mean for trial in (one, other)]
+    firsts = [trial.ttft_ms.mean if trial.ttft_ms else None for trial in (one, other)]
     apart = _apart((one.held_ms, other.held_ms), firsts)
     return one.failures == other.failures and apart <= TOLERANCE
 

@@ -46,7 +46,8 @@ def test_configurations_are_ranked_by_cost_and_a_second_run_resumes(size, capsys
     assert size(line, 7, 30, 0, 99) == 0
     out = capsys.readouterr().out
     # Two devices cost 18 an hour, in which 25 * 100 * 3600 tokens are made.
-    assert "tp=2 is the cheapest. tp=2 needs 1 replica (2 devices), at 2.00 for a million" in out
+    assert "tp=2 is the cheapest" in out
+    assert "tp=2 needs 1 decode replica (2 devices) at 18.00 an hour and 2.00 for a million" in out
     assert "tp=4 is left out, because it failed" in out
     assert [load(f"o/tp={n}.json").devices for n in (1, 2, 8)] == [4, 2, 8]
     assert "tp=2 is the cheapest" in Path("o/report.html").read_text()

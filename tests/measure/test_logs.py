@@ -84,7 +84,7 @@ def test_what_a_log_says_is_shared_is_shared():
 
 def test_the_manual_lists_every_shape():
     manual = (Path(__file__).parents[2] / "docs/inputs.md").read_text()
-    tools = " ".join(re.findall(r"(?m)^\| ([^|]*) \|", manual))
+    tools = manual.split("## Shapes of log")[1].split("\n## ")[0]
     assert [shape.name for shape in (*TOOLS, *APIS) if shape.name not in tools] == []
 
 

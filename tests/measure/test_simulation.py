@@ -7,11 +7,13 @@ from hypothesis import strategies as st
 
 from benchmarks import traffic as kinds
 from benchmarks import whole_pool
+from kvfill.measure.backend import PrefillRules
 from kvfill.measure.inputs.arrivals import ARRIVAL, arrivals_of
 from kvfill.measure.inputs.prefixes import PREFIX
 from kvfill.measure.inputs.trace_table import REQUEST, Trace
 from kvfill.measure.sizing import traffic
 from kvfill.measure.sizing.latency import LatencyModel
+from kvfill.measure.sizing.prefill import PrefillModel
 from kvfill.measure.sizing.replica import Limits, ReplicaModel
 from kvfill.measure.sizing.simulation import ROUTERS, Stretch, simulate
 from kvfill.measure.sizing.slo import SLO
@@ -69,3 +71,49 @@ def test_a_trace_that_is_simulated_in_parts_gets_the_same_answer(size, monkeypat
     parted = size(VirtualPool(ms_per_request=1), trace)
     assert parted.replicas == whole.replicas == 4
     assert parted.estimates.pool.held_ms == pytest.approx(whole.estimates.pool.held_ms, rel=0.01)
+
+
+def prefilling(ranks=1, cache_tokens=1e6):
+    """A step takes 10 ms, and 1 ms for each token of a chunk, of which it has at most 100."""
+    rules, ends = PrefillRules(100, 100, 10, True), np.array([0.0, 100.0])
+    prefill = PrefillModel(rules, ranks, ends, ends / 1000, ends, 0 * ends)
+    limits = Limits(cache_tokens=cache_tokens, shares_prefixes=True)
+    return ReplicaModel(LatencyModel.constant(0.01), limits, prefill=prefill)
+
+
+def first_tokens_of(prompts, times, model):
+    """Each prompt is a list of the IDs of blocks of 100 tokens, and has one token more."""
+    requests, counts = np.zeros(len(prompts), REQUEST), np.array(list(map(len, prompts)))
+    requests["num_ids"], requests["first_id"] = counts, np.cumsum(counts) - counts
+    requests["prompt_len"], requests["output_len"], requests["delay"] = 100 * counts + 1, 1, np.nan
+    requests["session"], requests["time"] = np.arange(len(requests)), times
+    arrivals, prefixes = arrivals_of(
+        Trace("", requests, np.concatenate(prompts).astype(np.uint32), 100)
+    )
+    return simulate(Stretch(arrivals, 0, 600), prefixes, model, SLO(1, None, False, 600, 9))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=4), min_size=1, max_size=12),
+    st.integers(5, 9),
+)
+def test_hits_are_those_of_a_cache_of_blocks_that_evicts_the_least_recent(prompts, capacity):
+    """One request at a time. The half block of room holds their last tokens."""
+    model = prefilling(cache_tokens=100 * capacity + 50)
+    cached, expected = [], []
+    for ids in prompts:
+        blocks = [tuple(ids[:depth]) for depth in range(1, len(ids) + 1)]
+        expected.append(sum(block in cached for block in blocks))
+        cached = ([block for block in cached if block not in blocks] + blocks[::-1])[-capacity:]
+    simulated = first_tokens_of(prompts, np.arange(len(prompts)), model)
+    assert (simulated.progress["hit"] // 100).tolist() == expected
+
+
+def test_each_data_parallel_rank_has_a_budget_and_a_prefix_cache_of_its_own():
+    prompts, times = [[0], [1], [2, 3], [2, 3]], [0, 0, 5, 10]
+    one, two = (first_tokens_of(prompts, times, prefilling(ranks)) for ranks in (1, 2))
+    # The second joins the next step, in which the first has one token left.
+    assert one.first_token_s == pytest.approx([0.22, 0.232, 0.231, 0.011])
+    assert two.first_token_s == pytest.approx([0.22, 0.231, 0.231, 0.231])
+    assert two.progress["rank"].tolist() == [0, 1, 0, 1]

@@ -1,5 +1,6 @@
 """Replicas that prefill, on vLLM's own scheduler and prefix cache, with a virtual clock."""
 
+import itertools
 import math
 import random
 from dataclasses import replace
@@ -7,7 +8,9 @@ from dataclasses import replace
 import pytest
 from pydantic import ValidationError
 
+from kvfill.core.recording.replay.texts import Texts
 from kvfill.measure import KVFillError, SizeConfig
+from kvfill.measure.fills.fill import Fill
 from kvfill.measure.progress import ignore
 from kvfill.measure.sizing import job
 from kvfill.measure.sizing.plan import plan_of
@@ -121,11 +124,43 @@ def test_turns_that_a_log_gives_only_as_lengths_hit_the_cache(size):
     assert all(t.prefix_hit_rate == pytest.approx(t.forecast_hit_rate) for t in result.trials)
 
 
+def test_new_tokens_go_on_from_the_text_that_was_filled(size):
+    """Each passage counts up from a thousand of its own."""
+    passages = [list(range(1000 * n, 1000 * n + 257)) for n in range(1, 9)]
+    texts = {"tokens": passages, "can_cut": [True] * 8, "unit": 16, "most_units": 999}
+    fill = Fill("real", "real", {"name": "real"}, texts=Texts.from_json(texts))
+    turns = [
+        {"time_s": turn, "session_id": 0, "input_length": 800 + 300 * turn, "output_length": 2}
+        for turn in range(4)
+    ]
+    pool = ScheduledPool(fill=fill)
+    size(pool, turns, None, max_ttft_ms=900, role="prefill", replicas=1)
+    prompts = [request.prompt for request in pool.schedules[0]]
+    assert len(prompts) == 4
+    for before, after in itertools.pairwise(prompts):
+        assert after[: len(before)] == before
+        # The first four are random, so that no other request begins alike.
+        rest = range(before[-1] + 5, before[-1] // 1000 * 1000 + 257)
+        assert after[len(before) + 4 :][: len(rest)] == list(rest)
+
+
 def test_a_hybrid_model_is_said_to_keep_fewer_prefixes(size):
     settings = {"max_ttft_ms": 900, "role": "prefill", "replicas": 1}
     for name in ("full attention", "windowed"):
         result = size(ScheduledPool(groups=GROUPS[name]), agents(4, 10), None, **settings)
         assert ("hybrid_cache" in kinds(result)) == (name == "windowed")
+
+
+def test_an_answer_that_the_empty_caches_at_the_start_decide_is_said_to_be(size):
+    turns = [
+        {"time_s": turn + session / 8, "session_id": session, "output_length": 1}
+        | {"input_length": 4000 + 100 * turn}
+        for turn in range(12)
+        for session in range(8)
+    ]
+    settings = {"max_ttft_ms": 700, "role": "prefill", "router": "session-hash", "window": 2}
+    result = size(ScheduledPool(), turns, None, **settings)
+    assert (result.replicas > 1, "cold_start" in kinds(result)) == (True, True)
 
 
 def test_a_prompt_that_is_too_slow_on_an_idle_replica_is_named(size):

@@ -213,3 +213,10 @@ def test_adding_traffic_never_lowers_the_answer(tmp_path_factory, flows, percent
             pool = VirtualPool(10, 2, 1, max_num_seqs=8)
             answers.append(pool.size(patch, write_trace(path, sorted(trace)), **question).replicas)
     assert answers == sorted(answers)
+
+
+def test_a_pool_that_holds_where_a_larger_one_does_not_is_said_to_be_lucky(size):
+    """Every third request is long. Behind round robin, three replicas send all those to one."""
+    trace = [(n / 10, 100, 2 if n % 3 else 100) for n in range(200)]
+    result = size(VirtualPool(ms_per_request=2.2), trace, router="round-robin")
+    assert (result.replicas, [each.kind for each in result.caveats]) == (2, ["lucky_pool"])

@@ -104,6 +104,7 @@ class VirtualPool:
     tokens_a_step: object = None  # by the batch, with speculation
     client_is_slow: object = lambda trial: False
     schedules: list = field(default_factory=list)
+    fill: Fill = field(default_factory=lambda: Fill("random", "random", {"name": "random"}))
     num_front_ends, caches_prefixes, prefill_rules = 1, False, None
 
     def size(self, monkeypatch, prompts, on_progress=ignore, **settings):
@@ -121,7 +122,7 @@ class VirtualPool:
 
     def __enter__(self):
         provenance = Provenance(model="pool", devices=self.devices, **UNTOLD)
-        return Opened(self, Fill("random", "random", {"name": "random"}), provenance)
+        return Opened(self, self.fill, provenance)
 
     def __exit__(self, *exception):
         pass

@@ -91,3 +91,10 @@ def test_the_built_in_connectors_name_and_config_run_as_they_are():
     request = rig.add(PROMPT)
     assert computed(rig, request) == 32
     assert rig.receipts[request.request_id]["strategy"] == "constant"
+
+
+def test_only_a_request_that_asks_for_it_is_prefilled_over_filled_blocks():
+    rig = Rig(prefix_caching=True)
+    computed(rig, add(rig, PROMPT[:161]))
+    assert computed(rig, add(rig, uncached_prompt_tokens=999, approximate=True)) == 40
+    assert computed(rig, add(rig, uncached_prompt_tokens=999)) == 200
