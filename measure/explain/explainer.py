@@ -54,7 +54,7 @@ class Explainer:
             return self._explain(point, mix, output_len)
         except Exception as error:
             why = reason(error)
-            self._fatal = why if self._engine.is_in_mid_run else None
+            self._fatal = why if self._engine.loop.has_work else None
             return None, [ExplanationKind.NOT_EXPLAINED(why=why)]
 
     def _explain(

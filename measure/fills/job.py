@@ -58,7 +58,9 @@ def run_record(config: RecordConfig, on_progress: OnProgress) -> RecordResult:
             numbers = range(len(prompts), config.count or STARTER_PASSAGES)
             tokens = config.context or STARTER_PASSAGE_TOKENS
             model, requests = engine.config.model_config, engine.connector.requests
-            prompts += engine.run_own(write_passages(requests, model, numbers, tokens), on_progress)
+            prompts += engine.loop.run_own(
+                write_passages(requests, model, numbers, tokens), on_progress
+            )
         recorded = record_prompts(engine, folder, prompts, on_progress)
         folder.flush()
         on_progress(Progress("Checking a replay against a real prefill"))

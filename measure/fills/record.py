@@ -46,12 +46,12 @@ def record_prompts(
     if folder.lacks_rotary_rules:
         on_progress(Progress("Finding each layer's rotary rule"))
         folder.set_rotary_rules(
-            engine.run_own(recording.rotary_rules(folder.staging, folder.ranks))
+            engine.loop.run_own(recording.rotary_rules(folder.staging, folder.ranks))
         )
     for done, (key, prompt) in enumerate(missing.items()):
         on_progress(Progress("Recording", done, len(missing)))
         try:
-            files = engine.run_own(recording.prefill(folder.staging, folder.ranks, prompt))
+            files = engine.loop.run_own(recording.prefill(folder.staging, folder.ranks, prompt))
         except RecordingError as error:
             raise RecordingError(
                 f"cannot record into {folder.folder}: {error}. "

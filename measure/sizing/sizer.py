@@ -1,5 +1,6 @@
 """Simulates the pool, tries what the simulation finds worst, and learns, until the two agree."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -38,8 +39,8 @@ MOST_ATTEMPTS = 2
 # Among many replicas, noise hides a difference of less than this.
 RESOLUTION = 0.04
 UNEVEN = 4
-# A percentile of first tokens needs enough of them, so up to this many stretches are tried.
-MOST_STRETCHES = 10
+# A percentile of first tokens needs enough of them, so up to this many more stretches are tried.
+MOST_STRETCHES = 9
 
 
 class Sizer:
@@ -57,6 +58,7 @@ class Sizer:
         self._lessons: list[Lesson] = []
         # For each answer that has stood: of each setting, and of any with more traffic.
         self._attempts: Counter[tuple[int | None, Setting | None]] = Counter()
+        self._more_stretches = 0
         self._least = 1  # One fewer has failed a trial twice, which overrules any simulation.
         of_requests, most = provenance.percentile_of == "requests", traffic.most_in_flight
         slo = SLO(traffic.pace, provenance.percentile, of_requests, traffic.window)
@@ -113,15 +115,15 @@ class Sizer:
     def _next_attempt(self) -> Attempt | None:
         for setting in self._settings():
             if self._attempts[self._replicas, setting] < MOST_ATTEMPTS:
-                if len(self._outcomes) >= MOST_TRIALS and setting.skipped:
-                    break
-                if len(self._outcomes) >= MOST_TRIALS:
+                if len(self._outcomes) - self._more_stretches >= MOST_TRIALS:
                     raise KVFillError(
                         f"after {MOST_TRIALS} trials the answer still moves: the server's pace is "
                         "not steady. Nothing else may use the server or its machine meanwhile"
                     )
-                if share := self.simulator.next_hardest(*setting[:2], setting.skipped):
-                    return attempt_at(self.simulator, setting, share)
+                return attempt_at(self.simulator, setting)
+        if attempt := self._next_stretch():
+            self._more_stretches += 1
+            return attempt
         if not self._replicas or self._attempts[self._replicas, None] >= MOST_ATTEMPTS:
             return None
         return attempt_at_full_load(self.simulator, self._traffic, self._replicas)
@@ -135,11 +137,20 @@ class Sizer:
         fewer = replicas - 1 if replicas else simulator.most_replicas
         if fewer >= self._least:
             yield Setting(fewer, simulator.limit_met(fewer))
-        for skipped in range(1, MOST_STRETCHES) if replicas and simulator.slo.first_token else ():
-            trials = (each.trial for each in self._outcomes if each.trial.traffic_multiple == 1)
-            tried = distinct_stretches(t for t in trials if t.replicas == replicas and not t.void)
-            if len(first_tokens_of(tried)) < simulator.slo.fewest_first_tokens:
-                yield Setting(replicas or 0, "first_token", skipped=skipped)
+
+    def _next_stretch(self) -> Attempt | None:
+        """While the answer's trials have too few first tokens to judge by."""
+        replicas, simulator = self._replicas, self.simulator
+        if not (replicas and simulator.slo.first_token) or self._more_stretches >= MOST_STRETCHES:
+            return None
+        trials = (each.trial for each in self._outcomes if each.trial.traffic_multiple == 1)
+        tried = distinct_stretches(t for t in trials if t.replicas == replicas and not t.void)
+        if len(first_tokens_of(tried)) >= simulator.slo.fewest_first_tokens:
+            return None
+        settings = (Setting(replicas, "first_token", skipped=count) for count in itertools.count(1))
+        setting = next(each for each in settings if not self._attempts[replicas, each])
+        share = simulator.next_hardest(replicas, "first_token", setting.skipped)
+        return attempt_at(simulator, setting, share) if share else None
 
     def _settle(self, attempt: Attempt) -> None:
         """Runs a trial, and again if it is not as forecast and would decide something."""
@@ -159,7 +170,7 @@ class Sizer:
         self._lessons += [each.lesson for each in counting]
         as_forecast = all(each.trial.as_forecast for each in counting)
         question = self._replicas, setting if setting.multiple == 1 else None
-        self._attempts[question] += MOST_ATTEMPTS if as_forecast or setting.skipped else 1
+        self._attempts[question] += MOST_ATTEMPTS if as_forecast else 1
         has_failed = counting and not any(each.trial.passed for each in counting)
         if is_the_answers and has_failed and attempt.pool is not None:
             self._least = setting.replicas + 1

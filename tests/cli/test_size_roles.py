@@ -62,6 +62,9 @@ def test_a_given_pool_is_compared_by_its_first_tokens_too(run):
     for tp in (1, 2):
         assert run(f"{SIZE} --role prefill --replicas 2 -tp {tp} --json {tp}.json")[0] == 0
     change = diff("2.json", "1.json").sizing
-    assert (change.tpot_change, change.ttft_change.estimate) == (None, pytest.approx(120 / 45 - 1, rel=0.1))
+    assert (change.tpot_change, change.ttft_change.estimate) == (
+        None,
+        pytest.approx(120 / 45 - 1, rel=0.1),
+    )
     code, out = run("diff 2.json 1.json --fail-over 10")
     assert (code, "the time to the first token changed by +1" in out) == (3, True)

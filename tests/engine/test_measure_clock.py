@@ -164,11 +164,11 @@ def ours_and_arrivals_ms(engine):
 
     ours = time_run(engine.run(batch_of(64), 32))
     waiting, times = batch_of(64), []
-    first = engine._add(waiting.pop(), 200)
-    while engine.is_in_mid_run:
+    first = engine.loop.add(waiting.pop(), 200)
+    while engine.loop.has_work:
         if waiting:
-            engine._add(waiting.pop(), 200)
-        outputs = engine._llm.engine_core.get_output().outputs
+            engine.loop.add(waiting.pop(), 200)
+        outputs = engine.loop.step().outputs
         if any(output.request_id == first.request_id for output in outputs):
             times.append(Device.clock.now())
     limits = [engine.exceeded_limit(BatchShape({20: size}, 8, False)) for size in (128, 129)]

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter, ValidationError
+
 from kvfill.core.recording.replay.texts import Texts
 from kvfill.measure.backend import PrefillRules, tail_params
 from kvfill.measure.caveats import Caveat
@@ -85,8 +87,8 @@ def _texts(client: Client, content: Any) -> Texts:
 
 def _prefill_rules(client: Client, content: Any) -> PrefillRules | None:
     try:
-        return content and PrefillRules(*(content[name] for name in PrefillRules._fields))
-    except (LookupError, TypeError):
+        return None if content is None else TypeAdapter(PrefillRules).validate_python(content)
+    except ValidationError:
         raise client.unexpected(COMPLETIONS, content) from None
 
 

@@ -1,4 +1,4 @@
-"""A vLLM engine in this process, stepped as `vllm serve` steps its engine core.
+"""A vLLM engine in this process, which times batches.
 
 A server's front end processes the outputs in another process, so here that is not done at all.
 """
@@ -10,42 +10,39 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
-from vllm import SamplingParams
 from vllm.config import KVTransferConfig
-from vllm.inputs import tokens_input
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from kvfill.core.recording.replay.texts import Texts
 from kvfill.core.vllm.own_engine import OwnEngineConnector, own_connector
-from kvfill.core.vllm.own_requests import Task, on_workers
-from kvfill.core.vllm.passages import WRITING_TASK
+from kvfill.core.vllm.own_requests import on_workers
 from kvfill.errors import EngineError, KVFillError
 from kvfill.log import WarningCollector
-from kvfill.measure.backend import BatchShape, Run, tail_params
+from kvfill.measure.backend import BatchShape, Run
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.engines.caveats import Announcer
-from kvfill.measure.engines.compat import engine_core_of, logprobs_of, mend_cpu_rejection_sampler
+from kvfill.measure.engines.compat import logprobs_of, mend_cpu_rejection_sampler
 from kvfill.measure.engines.flags import EngineFlags, cause_of
 from kvfill.measure.engines.gpu_power import Gpus
 from kvfill.measure.engines.graphs import Graphs
 from kvfill.measure.engines.local import hooks
 from kvfill.measure.engines.local.capacity import Capacity
+from kvfill.measure.engines.local.core_loop import CoreLoop
 from kvfill.measure.engines.local.hooks import Hook
 from kvfill.measure.engines.local.step_log import StepLog
 from kvfill.measure.engines.local.step_timer import StepTimer
 from kvfill.measure.engines.provenance import describe_engine, describe_worker, engine_info
 from kvfill.measure.engines.recipe_connector import own_transfer_config
-from kvfill.measure.progress import OnProgress, Progress, ignore
+from kvfill.measure.progress import OnProgress, Progress
 from kvfill.measure.results.models import Provenance
 from kvfill.plugins import ReplayStrategy
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine import EngineCoreOutputs
     from vllm.v1.request import Request
     from vllm.v1.worker.worker_base import WorkerBase
@@ -54,8 +51,6 @@ Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 Logprobs = dict[int, float]  # of the likeliest tokens, the greedy one first
 TOP_LOGPROBS = 5
-# Steps in a row with requests waiting and none running, after which none ever will.
-STALLED_STEPS = 100
 GREEDY: Mapping[str, float] = {"temperature": 0}
 
 
@@ -75,16 +70,14 @@ class InProcessEngine:
         self.uncached_prompt_tokens: int | None = None  # of `run`
         self._flags, self._on_progress = flags, on_progress
         self._announcer = Announcer(warnings, on_progress)
-        self._serial = itertools.count()
         module = OwnEngineConnector.__module__
         transfer = own_transfer_config(flags.replaced_transfer, module, strategy)
         flags.args.kv_transfer_config = KVTransferConfig(**transfer)
         # With the defaults of `vllm serve`.
         self._llm = LLMEngine.from_engine_args(flags.args, UsageContext.OPENAI_API_SERVER)
-        self._core = engine_core_of(self._llm)
+        self.loop = CoreLoop(self._llm)
         self.config: VllmConfig = self._llm.vllm_config
-        self.scheduler: Scheduler = self._core.scheduler
-        self.connector = own_connector(self.scheduler.connector)
+        self.scheduler, self.connector = self.loop.scheduler, self.loop.connector
         self.info = engine_info(
             self.config,
             flags,
@@ -98,11 +91,7 @@ class InProcessEngine:
         limits = [worker.graph_limit for worker in self._workers]
         self._graphs = Graphs(limits, self.config.parallel_config, flags.graph_flag)
         self._rehearsed: set[int] = set()  # sizes of batch
-        self._finish_starter()
-
-    @property
-    def is_in_mid_run(self) -> bool:
-        return bool(self.scheduler.has_requests() or self._core.batch_queue)
+        self.loop.finish_starter(self._on_progress)
 
     def exceeded_limit(self, shape: BatchShape) -> str | None:
         return self._capacity.exceeded_limit(shape)
@@ -130,7 +119,7 @@ class InProcessEngine:
         started = perf_counter()
         requests, early_steps = self._admit(prompts, output_len)
         log, was_steady, reading = StepLog(requests), False, None
-        for step in itertools.chain(early_steps, self._steps()):
+        for step in itertools.chain(early_steps, self.loop.steps()):
             log.add(perf_counter() - started, step)
             if log.is_steady != was_steady:
                 was_steady = log.is_steady
@@ -146,35 +135,14 @@ class InProcessEngine:
         self._graphs.mark(run)
         return run, found
 
-    def run_own(self, task: Task[Value], on_progress: OnProgress = ignore) -> Value:
-        self.connector.requests.start(task)
-        self._finish_own(on_progress)
-        return cast(Value, self.connector.requests.result)
-
-    def _finish_starter(self) -> None:
-        notices = [Progress("Making real KV for this engine, which is kept for its next start")]
-
-        def show(progress: Progress) -> None:
-            if notices and progress.message == WRITING_TASK:
-                self._on_progress(notices.pop())
-            self._on_progress(progress)
-
-        self._finish_own(show)
-
-    def _finish_own(self, on_progress: OnProgress) -> None:
-        requests = self.connector.requests
-        for _ in self._steps():
-            if requests.is_busy:
-                on_progress(Progress(*requests.progress))
-
     def top_logprobs(self, prompts: Sequence[list[int]], output_len: int) -> list[list[Logprobs]]:
         """For each prompt and each token that it generates. Any that is not finite is left out."""
         most = self.config.model_config.max_logprobs
         count = TOP_LOGPROBS if most < 0 else min(TOP_LOGPROBS, most)
         found: dict[str, list[Logprobs]] = {
-            self._add(prompt, output_len, logprobs=count).request_id: [] for prompt in prompts
+            self.loop.add(prompt, output_len, logprobs=count).request_id: [] for prompt in prompts
         }
-        for step in self._steps():
+        for step in self.loop.steps():
             for index, output in enumerate(step.outputs):
                 given = logprobs_of(step, index)
                 rows = zip(*given[:2], strict=True) if given else ()
@@ -194,7 +162,7 @@ class InProcessEngine:
     def set_strategy(self, choice: object) -> None:
         self.connector.set_strategy(choice)
         self.on_connectors(OwnEngineConnector.set_strategy, choice)
-        self._finish_starter()
+        self.loop.finish_starter(self._on_progress)
 
     def texts(self) -> Texts | None:
         """Of the recording that the strategy now replays."""
@@ -221,7 +189,7 @@ class InProcessEngine:
     ) -> list[Value]:
         # vLLM pickles the function with cloudpickle, but its arguments only with pickle.
         return on_workers(
-            self._core.model_executor, lambda worker: function(worker, *args, **kwargs)
+            self.loop.core.model_executor, lambda worker: function(worker, *args, **kwargs)
         )
 
     def shutdown(self) -> None:
@@ -239,10 +207,10 @@ class InProcessEngine:
         requests, steps = {}, []
         for turn in range(stages):
             if turn:
-                steps.append(self._llm.engine_core.get_output())
+                steps.append(self.loop.step())
             for index in range(turn, len(prompts), stages):
                 prompt = prompts[index]
-                requests[index] = self._add(
+                requests[index] = self.loop.add(
                     prompt, output_len, self.uncached_prompt_tokens, **self.sampling
                 )
         return [requests[index] for index in range(len(prompts))], steps
@@ -259,49 +227,9 @@ class InProcessEngine:
         tokens_per_step = 1 + self.info.num_speculative_tokens
         for place, prompt in enumerate(prompts, start=1):
             steps = (len(prompts) // place).bit_length()
-            self._add(prompt[-1:], 1 + steps * tokens_per_step, None, **self.sampling)
-        for _ in self._steps():
+            self.loop.add(prompt[-1:], 1 + steps * tokens_per_step, None, **self.sampling)
+        for _ in self.loop.steps():
             pass
-
-    def _steps(self) -> Iterator[EngineCoreOutputs]:
-        stalled, seen = 0, None
-        # Beyond the last token: a step that is still in flight holds blocks.
-        while self.is_in_mid_run:
-            step = self._llm.engine_core.get_output()
-            yield step
-            # A request of the connector's own may begin and end in one step.
-            is_new, seen = self.connector.requests.count != seen, self.connector.requests.count
-            is_stuck = self.scheduler.get_num_unfinished_requests() and not self.scheduler.running
-            stalled = stalled + 1 if is_stuck and not (step.outputs or is_new) else 0
-            if stalled > STALLED_STEPS:
-                raise KVFillError("the engine cannot admit a request: the KV cache is too small")
-
-    def _add(
-        self,
-        prompt: list[int],
-        output_len: int,
-        tail: int | None = None,
-        temperature: float = 0,
-        **sampling: float,
-    ) -> Request:
-        name = str(next(self._serial))
-        params = SamplingParams(
-            max_tokens=min(output_len, self.info.max_model_len - len(prompt)),
-            temperature=temperature,
-            ignore_eos=True,
-            detokenize=False,
-            extra_args=tail_params(tail) or None,
-            **sampling,
-        )
-        request = self._llm.input_processor.process_inputs(
-            name,
-            # With a salt of its own, no request reads another's blocks from the prefix cache.
-            tokens_input(prompt, cache_salt=name),
-            params,
-            supported_tasks=self._llm.get_supported_tasks(),
-        )
-        self._llm.engine_core.add_request(request)
-        return self.scheduler.requests[name]
 
 
 @contextmanager
