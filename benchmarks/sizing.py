@@ -231,6 +231,8 @@ def main():
     parser.add_argument("--no-estimates", action="store_true", help="which take most of the time")
     args = parser.parse_args()
     traffics = {name: kinds.KINDS[name](np.random.default_rng(args.seed)) for name in args.kinds}
+    if args.role != "decode" and (large := traffics.get("60 replicas")):  # Half needs as many.
+        traffics["60 replicas"] = kinds.Traffic(large.target_ms, *(x[::2] for x in large[1:4]))
     # Only a pool that prefills is replayed with a prefix cache.
     traffics |= {path.name: kinds.public(path, args.role != "decode") for path in args.traces}
     cases, estimated = defaultdict(list), defaultdict(list)

@@ -12,6 +12,7 @@ from kvfill.measure.inputs.trace_table import Ints
 from kvfill.measure.sizing.latency import LatencyModel
 from kvfill.measure.sizing.prefill import EVERY_TOKEN
 from kvfill.measure.sizing.replica import Limits, ReplicaModel
+from kvfill.measure.sizing.scheduler import ROUNDING
 from kvfill.measure.sizing.search import Share
 from kvfill.measure.sizing.simulation import Simulated, Stretch, WarmStart, simulate
 from kvfill.measure.sizing.slo import FIRST_TOKENS, SLO
@@ -100,6 +101,13 @@ def plan_of(
         contexts = (timed["prompt_len"][rows] + made)[timed["time"][rows] < start]
         lead = 2 * float(model.seconds_to_admit(contexts.astype(float)).sum())
         lead += LEAD_SECONDS + LEAD_STEPS * model.latency.alone(0)
+        if model.prefill:
+            # The step that admits the warm requests is not timed, and it may hold a whole chunk.
+            chunks = min(LEAD_STEPS * float(model.prefill.by_size[-1]), slo.window / LEAD_STEPS)
+            # It opens as a step ends, since a request cannot begin in the middle of a chunk.
+            replica = state_at(start - lead - chunks).replicas[0]
+            rest = (replica["step_ends"] - replica["clock"]) * replica["pace"] - ROUNDING
+            lead += chunks - float(np.clip(rest, 0, chunks))
     opens = max(start - lead, min(start, float(timed["time"][0])))
     state = state_at(opens)
     rows, generated = in_flight(state, opens)

@@ -111,6 +111,15 @@ def test_a_warm_trial_is_as_one_from_the_beginning(groups, num_blocks, monkeypat
     assert (warm.prefix_hit_rate > 0.8) == (num_blocks == 4000), "the small cache evicts"
 
 
+def test_a_window_that_opens_on_a_backlog_of_prefill_has_its_slow_tokens(monkeypatch, tmp_path):
+    decoding = [(20, 100, 180)] * 12
+    trace = [(0, 100, 2), *decoding, *steady(20, 0.3, 2000, 2, start=21.2), (27, 100, 2)]
+    pool = ScheduledPool(token_budget=2048, ms_per_request=0.1)
+    warm, _, whole = trials_of(pool, trace, monkeypatch, tmp_path)
+    assert whole.tpot_ms_mean > 15
+    assert warm.tpot_ms_mean == pytest.approx(whole.tpot_ms_mean, rel=0.02)
+
+
 def test_turns_that_a_log_gives_only_as_lengths_hit_the_cache(size):
     turns = [
         {"time_s": 2 * turn + session / 4, "session_id": session, "output_length": 4}
