@@ -51,7 +51,8 @@ class Held(NamedTuple):
     name: str
     target_ms: float
     of_a_pool: Callable[[PoolEstimate], list[float | None]]
-    of_a_trial: Callable[[Trial], tuple[float | None, float | None]]  # and its forecast
+    # As measured, as forecast, and the forecast for the whole pool.
+    of_a_trial: Callable[[Trial], tuple[float | None, ...]]
 
 
 def _held(provenance: SizeProvenance) -> Iterator[Held]:
@@ -60,14 +61,14 @@ def _held(provenance: SizeProvenance) -> Iterator[Held]:
             statistic_of(provenance),
             target,
             lambda pool: pool.each_held_ms,
-            lambda trial: (trial.held_ms, trial.forecast_ms),
+            lambda trial: (trial.held_ms, trial.forecast_ms, trial.pool_ms),
         )
     if target := provenance.max_ttft_ms:
         yield Held(
             f"{first_statistic_of(provenance)} time to the first token",
             target,
             lambda pool: pool.each_ttft_ms,
-            lambda trial: (trial.held_ttft_ms, trial.forecast_ttft_ms),
+            lambda trial: (trial.held_ttft_ms, trial.forecast_ttft_ms, trial.pool_ttft_ms),
         )
 
 
@@ -137,7 +138,7 @@ def _trials_plot(result: SizeResult, held: Held) -> Axes:
     """A trial that failed by something other than its time says so."""
     axes, trials = new_axes("trial, and its replicas", "ms"), result.trials
     colors = ["0.75" if trial.void else "C0" if trial.passed else "C3" for trial in trials]
-    measured, forecasts = zip(*map(held.of_a_trial, trials), strict=True)
+    measured, forecasts, of_pools = zip(*map(held.of_a_trial, trials), strict=True)
     bars = axes.bar(range(len(trials)), [ms or 0 for ms in measured], 0.6, color=colors)
     outcomes = [
         "void" if t.void else "\n".join(SHORT.get(each, each) for each in t.failures) or "passed"
@@ -146,12 +147,15 @@ def _trials_plot(result: SizeResult, held: Held) -> Axes:
     axes.bar_label(bars, outcomes, label_type="center", color="white", fontsize="small")
     if any(forecasts):
         axes.plot([ms or NONE for ms in forecasts], "kD", ms=5, label="forecast")
+    if any(of_pools) and any(trial.replicas > 1 for trial in trials):
+        places = [place + 0.4 for place in range(len(trials))]
+        axes.plot(places, [ms or NONE for ms in of_pools], "<", color="C1", label="the whole pool")
     names = [
         f"{number}\n{_pool_of(trial, str(trial.replicas))}"
         for number, trial in enumerate(trials, 1)
     ]
     axes.set_xticks(range(len(trials)), names)
-    axes.set_xlim(-1, len(trials) + 0.3)
+    axes.set_xlim(-1, 1.3 * len(trials) + 0.5)  # with room for the legend
     return _finished(axes, held.target_ms)
 
 

@@ -137,15 +137,7 @@ class Simulator:
         stretch = Stretch(arrivals, start, start + self.slo.window)
         simulated = self._simulate(stretch, replicas, float(mean_of(window)[0]))
         progress, states = simulated.progress, simulated.replicas
-        if limit == "first_token":
-            came = progress["tick"] > 0
-            strain = np.bincount(
-                progress["replica"][came], simulated.first_token_s[came] ** 2, replicas
-            )
-        else:
-            strain = states[
-                {"time": "excess", "cache": "peak_cache", "slots": "peak_requests"}[limit]
-            ]
+        strain = self._strain_of_each(simulated, arrivals, limit, start)
         if skipped and place >= np.count_nonzero(strain):
             return None
         rows = np.flatnonzero(progress["replica"] == np.lexsort((states["excess"], strain))[~place])
@@ -154,6 +146,25 @@ class Simulator:
         share["time"], places[rows] = progress["arrived"][rows], np.arange(len(rows))
         awaited = places[awaited_turns(arrivals)[rows]]
         return Share(share, progress["rank"][rows], awaited, start, window)
+
+    def _strain_of_each(
+        self, simulated: Simulated, arrivals: Arrivals, limit: Limit, start: float
+    ) -> Floats:
+        """Of each replica. A target for each request is missed by the few that take longest."""
+        progress, states = simulated.progress, simulated.replicas
+        if limit == "first_token":
+            rows = np.flatnonzero(progress["tick"] > 0)
+            seconds = simulated.first_token_s[rows]
+        elif limit == "time" and self.slo.of_requests:
+            tokens = arrivals["output_len"] - bool(self.model.prefill)
+            has_ended = (progress["ended"] >= start) & (progress["ended"] < np.inf)
+            rows = np.flatnonzero(has_ended & (progress["began"] < np.inf) & (tokens > 0))
+            seconds = (progress["ended"][rows] - progress["began"][rows]) / tokens[rows]
+            seconds = (seconds - seconds.sum() / max(1, len(rows))).clip(0)
+        else:
+            field = {"time": "excess", "cache": "peak_cache", "slots": "peak_requests"}[limit]
+            return np.asarray(states[field])
+        return np.bincount(progress["replica"][rows], seconds**2, len(states)).astype(float)
 
     def simulated_parts(self, replicas: int) -> Iterator[tuple[Stretch, Simulated]]:
         return ((part, self._simulate(part, replicas, 0.0)) for part in self.parts)

@@ -40,7 +40,7 @@ MOST_ATTEMPTS = 2
 RESOLUTION = 0.04
 UNEVEN = 4
 # A percentile of first tokens needs enough of them, so up to this many more stretches are tried.
-MOST_STRETCHES = 9
+MOST_STRETCHES = 30
 
 
 class Sizer:

@@ -139,7 +139,10 @@ def measured(result: SizeResult) -> list[str]:
     for trial in filter(None, (held, missed) if result.complete else ()):
         words = f"Measured with {counted(trial.replicas, 'replica')}, in the {_stretch(result)} "
         words += f"from {when(result.traffic, trial.start_s)}: "
-        lines.append(words + f"the hardest share {_outcome(trial, result.provenance)}.")
+        words += f"the hardest share {_outcome(trial, result.provenance)}."
+        if trial.replicas > 1 and result.provenance.router:
+            words += f" With that, the pool as a whole {'holds' if trial.passed else 'fails'}."
+        lines.append(words)
     if result.ttft_ms and result.complete:
         ms, hits = result.ttft_ms, result.prefix_hit_rate
         lines.append(
@@ -165,6 +168,10 @@ def estimated(result: SizeResult) -> list[str]:
     if not estimates:
         return []
     lines = [f"Estimated for the whole pool: {_pool(estimates.pool, result)}."]
+    if hits := estimates.pool.prefix_hit_rate:
+        lines[0] += (
+            f" Over the whole trace, its prefix caches have {hits:.0%} of the prompt tokens."
+        )
     if estimates.one_replica_down:
         lines.append(
             f"Estimated with one replica down: {_pool(estimates.one_replica_down, result)}."
@@ -280,8 +287,6 @@ def _outcome(trial: Trial, provenance: SizeProvenance) -> str:
 def _pool(pool: PoolEstimate, result: SizeResult) -> str:
     words = f"its worst {_stretch(result)} has "
     words += listed(_times(pool, result.provenance) or ["no token to time"])
-    if pool.prefix_hit_rate:
-        words += f", the whole trace has {pool.prefix_hit_rate:.0%} of prefix hits"
     if pool.failures:
         failures = listed([FAILURES[failure] for failure in pool.failures])
         share = f"{pool.failing_share:.0%}" if pool.failing_share >= 0.01 else "under 1%"

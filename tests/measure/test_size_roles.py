@@ -63,6 +63,16 @@ def test_either_target_can_decide_for_replicas_that_do_both(tpot, ttft, replicas
     assert all(trial.as_forecast for trial in result.trials)
 
 
+def test_the_replica_with_the_slowest_request_is_the_hardest_for_a_target_of_requests(size):
+    """A prefill holds up two long requests on one replica, and a short one on the other."""
+    each = [(0, 100, 300), (0.1, 100, 2), (0.2, 100, 300), (0.9, 100, 6)]
+    each += [(0.91, 3000, 1), (0.92, 3000, 1)]
+    settings = {"router": "round-robin", "percentile_of": "requests", "percentile": 99}
+    result = size(ScheduledPool(ms_per_request=2), each, 30, 8, max_ttft_ms=900, **settings)
+    failed = [trial for trial in result.plain_trials if trial.replicas == 2]
+    assert [(trial.passed, trial.held_ms > 30) for trial in failed] == [(False, True)]
+
+
 def test_a_split_deployment_has_both_pools_and_their_ratio(size):
     settings = {"max_ttft_ms": 300, "role": "split", "price_per_gpu_hour": 1.5}
     result = size(ScheduledPool(ms_per_request=1), steady(20, 12, 1002, 40), 20, **settings)
