@@ -54,9 +54,9 @@ def mooncake(path):
 def agents():
     """A system prompt of 512 tokens, and turns that each add a tool's output."""
     draw = random.Random(0)
-    for session in range(60):
-        at, blocks = draw.uniform(0, START + WINDOW), draw.randint(30, 60)
-        while at < START + WINDOW and blocks < 230:
+    for session in range(130):
+        at, blocks = draw.uniform(0, START + WINDOW), draw.randint(20, 40)
+        while at < START + WINDOW and blocks < 200:
             ids = [*range(16), *(1000 * (1 + session) + block for block in range(16, blocks))]
             yield {
                 "time_s": at,
@@ -65,7 +65,7 @@ def agents():
                 "hash_ids": ids,
                 "session_id": session,
             }
-            at, blocks = at + draw.uniform(2, 8), blocks + draw.randint(4, 24)
+            at, blocks = at + draw.uniform(2, 8), blocks + draw.randint(4, 14)
 
 
 @contextlib.contextmanager
@@ -117,7 +117,8 @@ def warm(folder, path):
 
 @contextlib.contextmanager
 def peer(folder, path):
-    prefix, own, output, count, seeds = 1024, 128, 4, 16, itertools.count(1)
+    prefix, own, output, count, seeds = 1024, 128, 4, 10, itertools.count(1)
+    gap, earlier = 2.5, 20  # The trace's own first request has long been prefilled by then.
     names = "median first token ms", "mean first token ms"
 
     def by_kvfill():
@@ -129,7 +130,7 @@ def peer(folder, path):
         server.bench(
             *("--dataset-name", "random", "--num-prompts", count + 1, "--seed", next(seeds)),
             *("--random-prefix-len", prefix, "--random-input-len", own, "--num-warmups", 1),
-            *("--random-output-len", output, "--ignore-eos", "--request-rate", 1),
+            *("--random-output-len", output, "--ignore-eos", "--request-rate", 1 / gap),
             *("--burstiness", "inf", "--extra-body", json.dumps(tail_params(1 << 30))),
             *("--save-result", "--save-detailed", "--result-dir", folder),
             *("--result-filename", "vllm.json"),
@@ -138,13 +139,13 @@ def peer(folder, path):
         return dict(zip(names, (statistics.median(ms), statistics.fmean(ms)), strict=True))
 
     requests = [
-        {"time_s": at, "input_length": prefix + own, "output_length": output}
+        {"time_s": at * gap, "input_length": prefix + own, "output_length": output}
         | {"hash_ids": [*range(prefix // own), 100 + at], "block_size": own}
-        for at in range(5 + count)
+        for at in range(earlier + count)
     ]
     with (
         serving(SMOLLM, {"strategy": "random"}, folder, *CACHED) as server,
-        trials_of(server, folder, requests, 4.5, count) as run,
+        trials_of(server, folder, requests, (earlier - 0.5) * gap, count * gap) as run,
     ):
         yield {"`vllm bench serve`": by_vllm, "`kvfill size`": by_kvfill}
 

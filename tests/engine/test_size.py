@@ -95,6 +95,7 @@ def test_a_server_that_dies_leaves_the_trial_and_no_process(tiny, tmp_path):
 
 
 @pytest.mark.both_engines
+@pytest.mark.slow
 def test_a_replica_that_does_both_is_tried_on_a_warm_cache(tiny, tmp_path):
     """Each session adds a block in each turn, and the last turns come in a crowd."""
     times = [[0, 0.1], [2, 2.1], [4, 4.1], [9, 9]]
