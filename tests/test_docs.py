@@ -43,7 +43,8 @@ def test_each_config_is_valid(snippet, monkeypatch):
 def test_each_command_is_valid(command, monkeypatch, tmp_path):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/format-1", tmp_path / "work"))
     Path("serve.yaml").write_text("model: MODEL\nport: 8000\n")
-    Path("configs.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGES["choosing.md"], re.S)[1])
+    for name, page in (("configs.yaml", "choosing.md"), ("pools.yaml", "sizing.md")):
+        Path(name).write_text(re.search(r"```yaml\n(.*?)```", PAGES[page], re.S)[1])
     (Path() / "examples").symlink_to(ROOT / "examples")
     shutil.copy(ROOT / "examples/trace.jsonl", ".")
     for name in ("before.json", "after.json"):

@@ -34,6 +34,8 @@ OTHERS = pattern_of(
     f"{fields.STATUSES} {fields.KINDS} {fields.ERRORS} {fields.SUCCESSES} "
     f"{fields.REQUEST_COUNTS} {fields.SHARING} {declared_names()} {' '.join(ADDED)}"
 )
+# Under any other such name, the values show whether it is HTTP's.
+MAY_BE_A_STATUS = re.compile(".*(status|code)")
 BLOCK_IDS = pattern_of(f"hash_ids {TEXT_BLOCKS} {' '.join(shape.blocks for shape in TOOLS)}")
 # "1.000" is a thousand in much of the world, and R writes 100000 as 1e+05.
 WHOLE_NUMBER = re.compile(r"\+?\d+(\.0{1,2}|\.0{4,})?|\d+(\.\d+)?e\+?\d+", re.IGNORECASE)
@@ -51,7 +53,7 @@ def is_read(key: str, options: PromptOptions) -> bool:
 
 @lru_cache(maxsize=4096)
 def _is_known(key: str) -> bool:
-    return bool(COUNTS.fullmatch(key) or OTHERS.fullmatch(key) or fields.is_part(key))
+    return any(x.fullmatch(key) for x in (COUNTS, OTHERS, MAY_BE_A_STATUS)) or fields.is_part(key)
 
 
 def count_in(text: str) -> float:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from kvfill.errors import KVFillError
 from kvfill.measure.inputs import fields
-from kvfill.measure.inputs.columns import NO_LABEL, ROW_OF_TOTALS, Columns
+from kvfill.measure.inputs.columns import MAY_BE_A_STATUS, NO_LABEL, ROW_OF_TOTALS, Columns
 from kvfill.measure.inputs.fields import PLACEHOLDERS, key_of, listed, no_such_field
 from kvfill.measure.inputs.rows import Bools, Rows, as_array, as_bools, as_words
 from kvfill.measure.inputs.shapes import Shape
@@ -80,6 +80,10 @@ class Selection:
         for names, values in failures.items():
             for key in columns.find(names):
                 self.drop(columns.matches(key, values), FAILED)
+        for key in filter(MAY_BE_A_STATUS.fullmatch, columns.names):
+            is_http = columns.matches(key, r"[1-5]\d\d") | ~columns.has(key)
+            if is_http.all() and columns.matches(key, "200").any():
+                self.drop(columns.matches(key, FAILED_STATUS), FAILED)
         for key in columns.find(fields.ERRORS):
             self.drop(columns.has(key) & ~columns.matches(key, NO_ERROR), FAILED)
 

@@ -44,6 +44,10 @@ class SizeKind(Kind):
         "the tail rests on the simulation more than on them."
     )
     SLOW_PROMPTS = "Even on an idle replica, {which}."
+    NO_PREFIXES = (
+        "The trace shows no sessions and no shared prefixes, so every prompt was prefilled whole. "
+        "If yours has a field for the session, name it with --session-field."
+    )
     COLD_START = (
         "The hardest window lies at the trace's beginning, where the prefix caches are empty: it "
         "has {cold:.0%} of hits, and the later trace {warm:.0%}. A pool that has been running may "

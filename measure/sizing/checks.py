@@ -29,6 +29,8 @@ def of_the_simulation(
         busiest = simulator.busiest_parts(replicas)
         if failing := [more for more in (replicas + 1, replicas + 2) if not busiest.holds(more)]:
             yield SizeKind.LUCKY_POOL(more=failing[0], replicas=replicas)
+    if prefill and simulator.model.limits.shares_prefixes and not len(traffic.prefixes):
+        yield SizeKind.NO_PREFIXES()
     if result.slow_prompts:
         yield SizeKind.SLOW_PROMPTS(which=slow_prompts(result))
     if not (prefill and estimates.pool.prefix_hit_rate):

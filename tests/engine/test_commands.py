@@ -133,6 +133,7 @@ def test_recording_stops_for_the_disk_resumes_repairs_and_feeds_bench(tiny, tmp_
     assert fidelities == ["exact", "exact+stitched", "stitched", "stitched"]
 
 
+@pytest.mark.very_slow
 def test_with_speculation_only_replay_accepts_what_real_prefill_does(tmp_path):
     prompts = ["--prompts", ROOT / "LICENSE", "--context", "300", "--count", "1"]
     timing = [

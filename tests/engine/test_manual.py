@@ -55,6 +55,7 @@ def test_its_commands_run(page, tiny, tmp_path):
     (tmp_path / "serve.yaml").write_text(f"model: {model}\nport: 8000\n")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "configs.yaml").write_text("plain:\nbfloat16: --dtype bfloat16\n")
+    (tmp_path / "pools.yaml").write_text("one: --role prefill\nother: --role decode\n")
     for name in ("before.json", "after.json", "tp4.json"):
         shutil.copy(ROOT / "tests/data/release-0.2.0/bench.json", tmp_path / name)
     commands = list(commands_of(page))

@@ -81,6 +81,20 @@ def test_what_a_log_says_is_shared_is_shared():
     assert sharing_of(trace_of(LOGS / "prefix-len.csv")).tokens.tolist() == [0, 8500, 9100] * 2
 
 
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+@pytest.mark.parametrize(
+    ("name", "values", "failed"),
+    [
+        ("upstream_code", [200, 502, 200, 504], 2),
+        ("Backend Status", [200, 200, 429, 200], 1),
+        ("area_code", [200, 415, 650, 212], 0),
+    ],
+)
+def test_an_http_status_is_known_by_its_values(name, values, failed, suffix, tmp_path):
+    rows = [{"prompt_tokens": 100, "completion_tokens": 9, name: value} for value in values]
+    assert check(write_log(tmp_path / f"log{suffix}", rows))["rows_left_out"] == failed
+
+
 def test_the_manual_lists_every_shape():
     manual = (Path(__file__).parents[2] / "docs/inputs.md").read_text()
     tools = manual.split("## Shapes of log")[1].split("\n## ")[0]

@@ -45,7 +45,7 @@ def test_a_prefill_pool_is_sized_by_its_prompt_tokens(size):
     result = size(ScheduledPool(), steady(20, 12, 1002, 50), None, max_ttft_ms=300, role="prefill")
     assert (result.replicas, result.decided_by) == (3, "first_token")
     assert result.ttft_ms.p50 == pytest.approx(120, rel=0.01)
-    assert result.failing_trial.failures == ["first_token"]
+    assert (result.failing_trial.failures, kinds(result)) == (["first_token"], {"no_prefixes"})
     assert result.holding_trial.forecast_ttft_ms == pytest.approx(120, rel=0.02)
     assert headlines(result)[0].startswith("3 prefill replicas (6 devices)")
 
