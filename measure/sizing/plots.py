@@ -144,7 +144,9 @@ def _trials_plot(result: SizeResult, held: Held) -> Axes:
         "void" if t.void else "\n".join(SHORT.get(each, each) for each in t.failures) or "passed"
         for t in trials
     ]
-    axes.bar_label(bars, outcomes, label_type="center", color="white", fontsize="small")
+    axes.bar_label(
+        bars, outcomes, label_type="center", color="white", fontsize="small", rotation=90
+    )
     if any(forecasts):
         axes.plot([ms or NONE for ms in forecasts], "kD", ms=5, label="forecast")
     if any(of_pools) and any(trial.replicas > 1 for trial in trials):
