@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
 from kvfill.core.recording.replay.endings import LEAST_SHARED_TOKENS
 from kvfill.core.recording.replay.stitching import CHOSEN_TOKENS, Ints, Stitching
@@ -44,8 +44,8 @@ def stitched_prompts(
         InputKind.FEW_PASSAGES.warn()
 
 
-def continuing(texts: Texts) -> Callable[[ArrayLike], Ints]:
-    """Finds the rest of the passage that has these tokens in it. It is empty if none has."""
+def continuing(texts: Texts) -> Callable[[NDArray[np.int32]], Ints]:
+    """Finds the rest of the passage that a prompt ends in. It is empty if none has."""
     count = min(len(texts.lengths), SEARCHED_PASSAGES)
     passages = [texts.tokens(index)[:CHOSEN_TOKENS] for index in range(count)]
     places = {
@@ -54,7 +54,8 @@ def continuing(texts: Texts) -> Callable[[ArrayLike], Ints]:
         for tokens in [passage.tolist()]
         for end in range(LEAST_SHARED_TOKENS, len(tokens))
     }
-    return lambda tokens: places.get(tuple(np.asarray(tokens).tolist()), passages[0][:0])
+    nothing = passages[0][:0]
+    return lambda prompt: places.get(tuple(prompt[-LEAST_SHARED_TOKENS:].tolist()), nothing)
 
 
 def _ends(stitching: Stitching, passage: int, context: int) -> range:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvfill.core.recording.replay.endings import LEAST_SHARED_TOKENS
 from kvfill.measure.backend import Scheduled
 from kvfill.measure.inputs.arrivals import NO_TURN, awaited_turns
 from kvfill.measure.inputs.passages import continuing
@@ -33,7 +32,7 @@ class Schedule:
             rest_of = continuing(workload.texts)
             for index, shared in enumerate(sharing.tokens.tolist()):
                 own = self._prompts.own[index]
-                rest = rest_of(self._prompts[index][max(0, shared - LEAST_SHARED_TOKENS) : shared])
+                rest = rest_of(self._prompts[index][:shared])
                 count = min(len(rest), len(own))
                 own[DISTINCT_TOKENS:count] = rest[DISTINCT_TOKENS:count]
 
