@@ -1,6 +1,7 @@
 """Prompts whose text is what a stitched fill puts in the cache for them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from kvfill.core.recording.replay.texts import Texts
 from kvfill.measure.inputs.caveats import InputKind
 
 SEARCHED_PASSAGES = 256
+Continuing: TypeAlias = Callable[[NDArray[np.int32]], Ints]
 
 
 def stitched_prompts(
@@ -44,7 +46,7 @@ def stitched_prompts(
         InputKind.FEW_PASSAGES.warn()
 
 
-def continuing(texts: Texts) -> Callable[[NDArray[np.int32]], Ints]:
+def continuing(texts: Texts) -> Continuing:
     """Finds the rest of the passage that a prompt ends in. It is empty if none has."""
     count = min(len(texts.lengths), SEARCHED_PASSAGES)
     passages = [texts.tokens(index)[:CHOSEN_TOKENS] for index in range(count)]

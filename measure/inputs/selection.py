@@ -1,6 +1,7 @@
 """Which rows of a file are requests, and why the others are left out."""
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -76,14 +77,11 @@ class Selection:
                 self.drop(columns.has(key) & ~columns.matches(key, values), OTHER_EVENT)
         for key in columns.find(fields.KINDS, fields.MODELS):
             self.drop(columns.matches(key, NO_GENERATION), OTHER_EVENT)
-        failures = {fields.STATUSES: FAILED_STATUS, fields.SUCCESSES: FALSE, **shape.failures}
-        for names, values in failures.items():
+        for key in _statuses(columns):
+            self.drop(columns.matches(key, FAILED_STATUS), FAILED)
+        for names, values in {fields.SUCCESSES: FALSE, **shape.failures}.items():
             for key in columns.find(names):
                 self.drop(columns.matches(key, values), FAILED)
-        for key in filter(MAY_BE_A_STATUS.fullmatch, columns.names):
-            is_http = columns.matches(key, r"[1-5]\d\d") | ~columns.has(key)
-            if is_http.all() and columns.matches(key, "200").any():
-                self.drop(columns.matches(key, FAILED_STATUS), FAILED)
         for key in columns.find(fields.ERRORS):
             self.drop(columns.has(key) & ~columns.matches(key, NO_ERROR), FAILED)
 
@@ -113,6 +111,17 @@ class Selection:
         repeats = np.zeros(columns.size, np.bool_)
         repeats[np.delete(rows, firsts)] = True
         self.drop(repeats, REPEAT)
+
+
+def _statuses(columns: Columns) -> Iterator[str]:
+    """The fields with a known name, and any other that holds only HTTP codes."""
+    known = columns.find(fields.STATUSES)
+    yield from known
+    for key in columns.names:
+        if key not in known and MAY_BE_A_STATUS.fullmatch(key):
+            is_http = columns.matches(key, r"[1-5]\d\d") | ~columns.has(key)
+            if is_http.all() and columns.matches(key, "200").any():
+                yield key
 
 
 class OnlyFilter:

@@ -31,26 +31,28 @@ def sharing_of(trace: Trace) -> Sharing:
 
 def sharing_among(arrivals: Arrivals, lengths: Ints, prefixes: Prefixes) -> Sharing:
     """By block IDs and by sessions. `lengths` are those of the trace's own prompts."""
+    arrivals = arrivals.copy()
+    arrivals["prompt_len"] = lengths
+    prefixes = with_turns(arrivals, prefixes)
     sharing = Sharing(np.full(len(arrivals), NO_PARENT), np.zeros(len(arrivals), np.int64))
     owners: dict[tuple[int, int], int] = {}  # for each prefix, the first request that had it
-    rows = arrivals[["prefix", "copy", "continues"]].tolist(), previous_turns(arrivals).tolist()
-    for index, ((prefix, copy, continues), before) in enumerate(zip(*rows, strict=True)):
-        found = [(0, NO_PARENT)]
+    for index, (prefix, copy) in enumerate(arrivals[["prefix", "copy"]].tolist()):
         for key, tokens in prefixes_held(prefixes, prefix, copy):
             if owners.setdefault(key, index) != index:
-                found.append((tokens, owners[key]))
+                sharing.tokens[index], sharing.parents[index] = tokens, owners[key]
                 break
-        # A turn that is shorter than the one before has had its history cut or rewritten.
-        if continues and before != NO_TURN and lengths[before] <= lengths[index]:
-            found.append((lengths[before], before))
-        sharing.tokens[index], sharing.parents[index] = max(found)
     return sharing
 
 
 def with_turns(arrivals: Arrivals, prefixes: Prefixes) -> Prefixes:
-    """The tree, with each prompt that a next turn begins with. It changes `arrivals`."""
+    """The tree, with each prompt that a next turn begins with. It changes `arrivals`.
+
+    The tree then says it all, also of a replica that gets only some turns of a session.
+    """
     before, lengths, own = previous_turns(arrivals), arrivals["prompt_len"], arrivals["prefix"]
+    # A turn that is shorter than the one before has had its history cut or rewritten.
     grows = arrivals["continues"] & (before != NO_TURN) & (lengths[before] <= lengths)
+    arrivals["continues"] = False
     known = np.append(prefixes["tokens"], 0)[own]
     later = np.flatnonzero(grows & (lengths[before] > known))
     earlier, nodes = before[later], len(prefixes) + np.arange(len(later))

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from kvfill.core.recording.replay.texts import Texts
 from kvfill.measure.backend import Backend, BatchShape, EngineInfo
 from kvfill.measure.inputs.lengths import Mix, OneLength, Range
-from kvfill.measure.inputs.passages import stitched_prompts
+from kvfill.measure.inputs.passages import Continuing, continuing, stitched_prompts
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ class Workload:
         """For a fill that stitches."""
         assert self.texts
         return stitched_prompts(self.texts, lengths, self._seeded(seed))
+
+    @cached_property
+    def rest_of_passage(self) -> Continuing:
+        assert self.texts
+        return continuing(self.texts)
 
     def _seeded(self, seed: Sequence[int]) -> tuple[int, ...]:
         return self.info.seed % (1 << 64), *seed

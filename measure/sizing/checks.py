@@ -7,11 +7,10 @@ from kvfill.measure.caveats import Caveat, of_places
 from kvfill.measure.engines.checks import Decoded, of_decoding
 from kvfill.measure.results.intervals import steps_for
 from kvfill.measure.sizing.caveats import SizeKind
-from kvfill.measure.sizing.estimates import hit_rate
+from kvfill.measure.sizing.headlines import slow_prompts
 from kvfill.measure.sizing.result import SizeProvenance, SizeResult, Trial
 from kvfill.measure.sizing.search import Simulator
 from kvfill.measure.sizing.traffic import Traffic
-from kvfill.measure.sizing.words import slow_prompts
 
 COSTLY_FILL = 0.05
 # Two shares of prefix hits differ if they are this far apart.
@@ -38,8 +37,8 @@ def of_the_simulation(
     if not prefill.rules.has_only_full_attention:
         yield SizeKind.HYBRID_CACHE()
     if replicas > 1 and start < traffic.start + traffic.window:
-        stop = start + traffic.window
-        cold, warm = hit_rate(simulator, replicas, start, stop), hit_rate(simulator, replicas, stop)
+        stop, prefills = start + traffic.window, simulator.prefills(replicas)
+        cold, warm = prefills.hit_rate(start, stop), prefills.hit_rate(stop)
         if warm > cold + HIT_RATES_APART:
             yield SizeKind.COLD_START(cold=cold, warm=warm)
 

@@ -5,33 +5,19 @@ from kvfill.measure.results.layout import Page
 from kvfill.measure.results.ranking import Ranking
 from kvfill.measure.sizing import words
 from kvfill.measure.sizing.diff import diff_sizings, sizings_diff_report
+from kvfill.measure.sizing.findings import findings
+from kvfill.measure.sizing.headlines import AT_LENGTH, LEFT_OUT, headlines
 from kvfill.measure.sizing.ranking import Sizings, rank_sizings, require_alike
 from kvfill.measure.sizing.report import (
     details_table,
     estimates_table,
-    findings,
     hours_table,
     size_report,
 )
-from kvfill.measure.sizing.result import Role, SizeResult
+from kvfill.measure.sizing.result import SizeResult
 from kvfill.measure.sizing.starts import over_starts
 
-TRANSFER = (
-    "The transfer of KV from the prefill pool to the decode pool, which delays the second token."
-)
-LEFT_OUT: dict[Role, list[str]] = {
-    "decode": [
-        "Prefill, and the transfer of KV to the decode pool. A wait here is no time to first "
-        "token, and a server that also prefills needs more replicas."
-    ],
-    "prefill": ["Decoding.", TRANSFER],
-    "split": [TRANSFER],
-    "both": [],
-}
-ALWAYS_LEFT_OUT = [
-    "A router that knows each replica's prefixes.",
-    "Spare replicas, for failures and for traffic beyond this trace's.",
-]
+NO_SUCH_ROUTER = "A router that knows each replica's prefixes."
 LISTED_HOURS = 7 * 24
 
 
@@ -64,14 +50,14 @@ def _page(sizings: Sizings, ranking: Ranking) -> Page:
         plots = {x + of: axes for of, pool in plotted.items() for x, axes in plots_of(pool).items()}
         return Page(
             title=size_report(best).title,
-            headlines=words.headlines(best) if is_one else ranking.headlines,
+            headlines=headlines(best) if is_one else ranking.headlines,
             images=as_images(plots),
             sections=sections,
             notes=[
                 words.traffic_in_words(best.traffic, best.provenance.role),
                 *(findings(best) if is_one else ranking.notes),
             ],
-            left_out=[*LEFT_OUT[whole], *ALWAYS_LEFT_OUT],
+            left_out=[*(AT_LENGTH[each] for each in LEFT_OUT[whole]), NO_SUCH_ROUTER],
         )
 
 

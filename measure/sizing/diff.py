@@ -43,7 +43,10 @@ def diff_sizings(a: SizeResult, b: SizeResult, fail_over: float | None) -> DiffR
     # Each is a loss, the least that it could be, and which time it is of.
     losses: list[tuple[float, float, pairs.Time | None]] = [
         (each.estimate, each.low, time) for time, each in _changes(change).items()
-    ] or [(_loss(a, b), _loss(a, b), None)]
+    ]
+    if not losses:
+        loss = _loss(a, b)
+        losses = [(loss, loss, None)]
     loss, is_over = max(each[0] for each in losses), False
     for estimate, least, time in losses:
         noise = math.expm1(math.hypot(*(pairs.reach_of_starts(side, time) for side in (a, b))))

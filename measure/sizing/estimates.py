@@ -2,11 +2,9 @@
 
 import math
 from dataclasses import replace
-from operator import itemgetter
 
 import numpy as np
 
-from kvfill.measure.inputs.sharing import sharing_among
 from kvfill.measure.inputs.trace_table import Floats
 from kvfill.measure.sizing.result import (
     Estimates,
@@ -50,41 +48,8 @@ def with_estimates(
     )
 
 
-def hit_rate(simulator: Simulator, replicas: int, since: float, until: float = math.inf) -> float:
-    """Of the prompt tokens that arrive in between."""
-    hits = tokens = 0
-    for part, simulated in simulator.simulated_parts(replicas):
-        progress = simulated.progress
-        came = (progress["arrived"] >= max(since, part.start)) & (progress["arrived"] < until)
-        hits += progress["hit"][came].sum()
-        tokens += part.arrivals["prompt_len"][came].sum()
-    return float(hits / max(1, tokens))
-
-
 def _slow_prompts(simulator: Simulator, replicas: int) -> SlowPrompts | None:
-    """With the prefix hits that they get in this pool."""
-    target, found = simulator.slo.first_token, {}
-    for part, simulated in simulator.simulated_parts(replicas) if target else ():
-        prompts, progress = part.arrivals["prompt_len"], simulated.progress
-        uncached = prompts - progress["hit"]
-        seconds = simulator.model.first_token_alone(prompts, uncached)
-        was_admitted = (progress["tick"] > 0) & (progress["began"] < np.inf)
-        for row in np.flatnonzero((seconds > (target or 0)) & was_admitted):
-            # Parts overlap by a window.
-            found[part.arrivals[row].tobytes()] = seconds[row], part, progress, row
-    if not found:
-        return None
-    slowest, part, progress, row = max(found.values(), key=itemgetter(0))
-    earlier = part.arrivals[: row + 1]
-    shared = sharing_among(earlier, earlier["prompt_len"], simulator.prefixes).tokens[-1]
-    return SlowPrompts(
-        count=len(found),
-        start_s=progress["arrived"][row],
-        tokens=earlier["prompt_len"][-1],
-        uncached_tokens=earlier["prompt_len"][-1] - progress["hit"][row],
-        ms=1000 * slowest,
-        shared_tokens=shared,
-    )
+    return simulator.prefills(replicas).slow if simulator.slo.first_token else None
 
 
 def _estimates(
@@ -164,7 +129,7 @@ def _pool(simulator: Simulator, summary: TrafficSummary, replicas: int) -> PoolE
         each_held_ms=each_worst(ms),
         held_ttft_ms=first_ms.max() or None,
         each_ttft_ms=each_worst(first_ms) if slo.first_token else [],
-        prefix_hit_rate=hit_rate(simulator, replicas, -math.inf) if slo.first_token else None,
+        prefix_hit_rate=simulator.prefills(replicas).hit_rate() if slo.first_token else None,
     )
 
 

@@ -60,13 +60,13 @@ def _with_prefill_fitted(model: ReplicaModel, lessons: Sequence[Lesson], slo: SL
     """Fits a factor on the cost of chunks, and a delay, to the first tokens that were measured."""
     prefill, measured = model.prefill, np.concatenate([lesson.ttfts for lesson in lessons])
     assert prefill
-    step = model.latency.alone(0) * prefill.tokens_per_step
+    step = model.latency.alone(0) * model.latency.tokens_per_step
 
     def corrected(change: Floats) -> ReplicaModel:
         return model._replace(prefill=prefill.corrected(math.exp(change[0]), change[1]))
 
     def forecast(change: Floats) -> Floats:
-        each = [lesson.plan.forecast(corrected(change), slo).first_token_s for lesson in lessons]
+        each = [lesson.plan.first_token_s(corrected(change), slo) for lesson in lessons]
         return np.concatenate(each).clip(step)
 
     # By Gauss and Newton, on logarithms. Two more rows hold both near to the calibration.

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvfill.measure.inputs.arrivals import Arrivals
 from kvfill.measure.inputs.prefixes import Prefixes
-from kvfill.measure.inputs.trace_table import Ints
+from kvfill.measure.inputs.trace_table import Floats, Ints
 from kvfill.measure.sizing.latency import LatencyModel
 from kvfill.measure.sizing.prefill import EVERY_TOKEN
 from kvfill.measure.sizing.replica import Limits, ReplicaModel
@@ -46,19 +46,21 @@ class Plan(NamedTuple):
 
     def forecast(self, model: ReplicaModel, slo: SLO) -> Simulated:
         """Its first window is the trial's."""
-
-        def until(stop: float) -> Simulated:
-            stretch = Stretch(self.arrivals, self.lead, stop)
-            return simulate(stretch, self.prefixes, model, slo, hangs_up=True, warm=self.warm)
-
-        simulated = until(self.lead + slo.window)
+        simulated = self._simulated(model, slo, 0.0)
         if not self.warm:
             return simulated
-        later = until(self.lead + slo.window + self.grace)
+        later = self._simulated(model, slo, self.grace)
         for name in FIRST_TOKENS:
             simulated.windows[name][:1] = later.windows[name][:1]
         simulated.progress["hit"] = later.progress["hit"]
         return simulated._replace(first_token_s=later.first_token_s)
+
+    def first_token_s(self, model: ReplicaModel, slo: SLO) -> Floats:
+        return self._simulated(model, slo, self.grace).first_token_s
+
+    def _simulated(self, model: ReplicaModel, slo: SLO, beyond: float) -> Simulated:
+        stretch = Stretch(self.arrivals, self.lead, self.lead + slo.window + beyond)
+        return simulate(stretch, self.prefixes, model, slo, hangs_up=True, warm=self.warm)
 
     def routes(self, front_ends: int, slo: SLO) -> Ints:
         """Where a replica has several front ends, each request goes to the least loaded."""

@@ -23,7 +23,6 @@ class PrefillModel(NamedTuple):
     by_context: Floats  # seconds for each token
     # The seconds before a first token that lie outside the steps: for a request, and for a token.
     delay: tuple[float, float] = (0.0, 0.0)
-    tokens_per_step: float = 1.0  # that a decoding request gains, with speculation
 
     def corrected(self, factor: float, seconds: float) -> Self:
         return self._replace(
@@ -35,7 +34,7 @@ class PrefillModel(NamedTuple):
     def free(self) -> Self:
         """With no cost and no budget, so that nothing depends on the server but its ranks."""
         rules = self.rules._replace(token_budget=EVERY_TOKEN, longest_chunk=EVERY_TOKEN)
-        return self.corrected(0, 0)._replace(rules=rules, delay=(0.0, 0.0), tokens_per_step=1.0)
+        return self.corrected(0, 0)._replace(rules=rules, delay=(0.0, 0.0))
 
     def delay_of(self, prompts: Ints) -> Floats:
         return self.delay[0] + self.delay[1] * prompts

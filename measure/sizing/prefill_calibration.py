@@ -69,7 +69,7 @@ def calibrate_prefill(
     per_token = max(0.0, np.polyfit(list(filled), outside, 1)[0]) if len(filled) > 1 else 0.0
     delay = float(np.median(outside - per_token * np.array(list(filled)))), float(per_token)
     return PrefillModel(
-        rules, backend.info.num_ranks, sizes.copy(), by_size, contexts, by_context, delay, per_step
+        rules, backend.info.num_ranks, sizes.copy(), by_size, contexts, by_context, delay
     )
 
 

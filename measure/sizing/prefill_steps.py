@@ -11,7 +11,7 @@ import numpy as np
 
 from kvfill.measure.compiled import compiled
 from kvfill.measure.sizing import prefix_cache, scheduler
-from kvfill.measure.sizing.scheduler import NOBODY, ROUNDING, Pool, Rules
+from kvfill.measure.sizing.scheduler import NOBODY, ROUNDING, Pool, Rules, interpolated
 
 RANK = np.dtype(
     [
@@ -22,7 +22,7 @@ RANK = np.dtype(
 
 
 class Costs(NamedTuple):
-    """What the compiled code needs of a `PrefillModel`."""
+    """What the compiled code needs of a `ReplicaModel` that prefills."""
 
     token_budget: int
     longest_chunk: int
@@ -85,7 +85,7 @@ def _begin_step(pool: Pool, prefill: Prefill, index: int, rules: Rules) -> None:
     seconds = _plan_chunks(pool, prefill, index, rules)
     if replica.prefilling:
         batch = replica.running
-        pace = scheduler.pace_at(pool.paces, pool.contexts, batch, replica.contexts / batch)
+        pace = interpolated(pool.contexts, pool.paces[batch], replica.contexts / batch)
         replica.pace, replica.step_ends = pace + seconds / per_step, replica.clock + per_step
 
 
@@ -140,7 +140,8 @@ def _plan_chunks(pool: Pool, prefill: Prefill, index: int, rules: Rules) -> floa
     for place in range(first, first + rules.ranks):
         rank = prefill.ranks[place]
         if rank.tokens:
-            seconds = max(seconds, _at(costs.sizes, costs.by_size, rank.tokens) + rank.attention)
+            products = interpolated(costs.sizes, costs.by_size, rank.tokens)
+            seconds = max(seconds, products + rank.attention)
     return seconds
 
 
@@ -171,15 +172,5 @@ def _add_chunk(pool: Pool, prefill: Prefill, first: int, row: int, budget: int) 
     chunk = max(0, min(its.uncached, costs.longest_chunk, budget - int(rank.tokens)))
     context = pool.arrivals[row].prompt_len + its.made - its.uncached + chunk / 2
     rank.tokens += chunk
-    rank.attention += chunk * _at(costs.contexts, costs.by_context, context)
+    rank.attention += chunk * interpolated(costs.contexts, costs.by_context, context)
     its.uncached -= chunk
-
-
-@compiled
-def _at(places: Any, values: Any, place: float) -> float:
-    upper = 1
-    while upper < len(places) - 1 and places[upper] < place:
-        upper += 1
-    share = (place - places[upper - 1]) / (places[upper] - places[upper - 1])
-    value: float = values[upper - 1] * (1 - share) + values[upper] * share
-    return value

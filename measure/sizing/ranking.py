@@ -10,15 +10,10 @@ from kvfill.measure.results.intervals import start_reach
 from kvfill.measure.results.layout import Column, listed, share, table_of
 from kvfill.measure.results.ranking import Candidate, Ranking, placed, tied_for_first
 from kvfill.measure.sizing import pairs
+from kvfill.measure.sizing.headlines import costs_of, deployment, lacking_an_answer
 from kvfill.measure.sizing.result import PoolRole, SizeResult
 from kvfill.measure.sizing.split import split_of
-from kvfill.measure.sizing.words import (
-    deployment,
-    lacking_an_answer,
-    limit_in_a_table,
-    money,
-    targets,
-)
+from kvfill.measure.sizing.words import limit_in_a_table, money, targets
 from kvfill.text import counted
 
 Sizings: TypeAlias = Mapping[str, SizeResult]
@@ -146,9 +141,7 @@ def _cost(result: SizeResult) -> float | None:
 
 
 def _plan(result: SizeResult) -> str:
-    costs = {"an hour": result.cost_per_hour}
-    costs["for a million output tokens"] = result.cost_per_million_tokens
-    known = [f"{money(cost)} {of}" for of, cost in costs.items() if cost]
+    known = costs_of(result, by_the_month=False)
     return deployment(result, result.replicas or 0) + (f" at {listed(known)}" if known else "")
 
 

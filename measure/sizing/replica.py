@@ -62,4 +62,4 @@ class ReplicaModel(NamedTuple):
         """The seconds on an idle replica."""
         assert self.prefill
         paces = self.latency.pace(np.ones(len(prompts), np.int64), prompts.astype(np.float64))
-        return self.prefill.seconds_alone(prompts, uncached, paces * self.prefill.tokens_per_step)
+        return self.prefill.seconds_alone(prompts, uncached, paces * self.latency.tokens_per_step)

@@ -6,6 +6,8 @@ from operator import itemgetter
 from kvfill.measure.results.layout import Column, Report, Table, share, table_of
 from kvfill.measure.sizing import words
 from kvfill.measure.sizing.answer import HOURS_A_MONTH
+from kvfill.measure.sizing.findings import findings
+from kvfill.measure.sizing.headlines import headlines
 from kvfill.measure.sizing.result import Needed, SizeResult, Spread, Trial
 
 OUTCOMES = {
@@ -22,19 +24,8 @@ def size_report(result: SizeResult) -> Report:
     provenance = result.provenance
     notes = [f"The strategy is {provenance.strategy_reason}."] if provenance.strategy_reason else []
     title = f"Replicas of {provenance.model} for {provenance.prompts}"
-    notes += [*findings(result), *words.headlines(result)]
+    notes += [*findings(result), *headlines(result)]
     return Report(title, _trials_table(result), result.warnings, notes)
-
-
-def findings(result: SizeResult) -> list[str]:
-    """What was measured, and what was estimated."""
-    if not result.pools:
-        return [*words.measured(result), *words.estimated(result)]
-    return [
-        f"{role.capitalize()} pool. {line}"
-        for role, pool in result.pools.items()
-        for line in findings(pool)
-    ]
 
 
 def estimates_table(result: SizeResult) -> Table:

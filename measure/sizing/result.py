@@ -95,6 +95,11 @@ class Trial(Model):
     warm_cache_tokens: int | None = None  # that the prefix cache had for no request in flight
     warm_up_s: float | None = None  # that it took to fill them
 
+    @property
+    def is_plain(self) -> bool:
+        """It counts, and had the traffic as it is."""
+        return self.traffic_multiple == 1 and not self.void
+
 
 class TrafficSummary(Model):
     """The whole trace and its hardest window, where each token takes as long as the target."""
@@ -230,8 +235,7 @@ class SizeResult(Measured):
 
     @property
     def plain_trials(self) -> list[Trial]:
-        """Those that count, with the traffic as it is."""
-        return [trial for trial in self.trials if trial.traffic_multiple == 1 and not trial.void]
+        return [trial for trial in self.trials if trial.is_plain]
 
     @property
     def holding_trial(self) -> Trial | None:
@@ -246,11 +250,7 @@ class SizeResult(Measured):
 
     @property
     def first_token_trials(self) -> list[Trial]:
-        """Each stretch that was tried with the answer's replicas, once."""
-        replicas = self.replicas or self.provenance.replicas
-        return distinct_stretches(
-            trial for trial in self.plain_trials if trial.replicas == replicas
-        )
+        return stretches_tried(self.trials, self.replicas or self.provenance.replicas)
 
     @property
     def failing_trial(self) -> Trial | None:
@@ -260,8 +260,10 @@ class SizeResult(Measured):
         return max(trials, key=lambda trial: trial.replicas, default=None)
 
 
-def distinct_stretches(trials: Iterable[Trial]) -> list[Trial]:
-    return list({(t.start_s, len(t.each_ttft_ms)): t for t in trials if t.ttft_ms}.values())
+def stretches_tried(trials: Iterable[Trial], replicas: int | None) -> list[Trial]:
+    """For each stretch whose first tokens were timed with so many replicas, its last trial."""
+    timed = (t for t in trials if t.is_plain and t.replicas == replicas and t.ttft_ms)
+    return list({(trial.start_s, len(trial.each_ttft_ms)): trial for trial in timed}.values())
 
 
 def first_tokens_of(trials: Iterable[Trial]) -> list[float]:

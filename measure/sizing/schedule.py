@@ -6,7 +6,6 @@ import numpy as np
 
 from kvfill.measure.backend import Scheduled
 from kvfill.measure.inputs.arrivals import NO_TURN, awaited_turns
-from kvfill.measure.inputs.passages import continuing
 from kvfill.measure.inputs.sharing import SharedPrompts, Tokens, sharing_among
 from kvfill.measure.inputs.trace_table import Ints
 from kvfill.measure.inputs.workload import Workload
@@ -28,11 +27,10 @@ class Schedule:
         lengths = plan.arrivals["prompt_len"]
         sharing = sharing_among(plan.arrivals, lengths - plan.generated, plan.prefixes)
         self._prompts = SharedPrompts(lengths.tolist(), sharing, self._own_tokens)
-        if plan.warm and workload.texts and workload.stitches:
-            rest_of = continuing(workload.texts)
+        if plan.warm and workload.stitches:
             for index, shared in enumerate(sharing.tokens.tolist()):
                 own = self._prompts.own[index]
-                rest = rest_of(self._prompts[index][:shared])
+                rest = workload.rest_of_passage(self._prompts[index][:shared])
                 count = min(len(rest), len(own))
                 own[DISTINCT_TOKENS:count] = rest[DISTINCT_TOKENS:count]
 

@@ -99,13 +99,14 @@ def decode_until(replica: Any, now: float, histogram: Any, tally: Any, rules: Ru
 
 
 @compiled
-def pace_at(paces: Any, contexts: Any, batch: int, context: float) -> float:
+def interpolated(places: Any, values: Any, place: float) -> float:
+    """Unlike `np.interp`, it goes on straight beyond both ends."""
     upper = 1
-    while upper < len(contexts) - 1 and contexts[upper] < context:
+    while upper < len(places) - 1 and places[upper] < place:
         upper += 1
-    share = (context - contexts[upper - 1]) / (contexts[upper] - contexts[upper - 1])
-    pace: float = paces[batch, upper - 1] * (1 - share) + paces[batch, upper] * share
-    return pace
+    share = (place - places[upper - 1]) / (places[upper] - places[upper - 1])
+    value: float = values[upper - 1] * (1 - share) + values[upper] * share
+    return value
 
 
 @compiled
@@ -243,7 +244,7 @@ def admit(pool: Pool, index: int, rules: Rules) -> None:
         its = progress[row]
         if reserve(pool, index, row, rules) == NOBODY:
             break
-        replica.first_waiting = its.next_waiting
+        stop_waiting(progress, replica, row, NOBODY)
         if its.began == np.inf:
             its.began = replica.now
             allowed = max(rules.allowed_wait, WAIT_TOKENS * replica.pace)
@@ -271,6 +272,6 @@ def set_due(pool: Pool, index: int, rules: Rules) -> None:
         gain = min(gain, replica.step_ends - replica.clock)
     else:
         context = replica.contexts / batch + gain / 2
-        replica.pace = pace_at(pool.paces, pool.contexts, batch, context)
+        replica.pace = interpolated(pool.contexts, pool.paces[batch], context)
     replica.until = replica.clock + gain
     pool.due[index] = replica.now + gain * replica.pace

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
@@ -12,10 +12,11 @@ from kvfill.measure.inputs.arrivals import NO_TURN, Arrivals, awaited_turns, mul
 from kvfill.measure.inputs.prefixes import Prefixes
 from kvfill.measure.inputs.trace_table import Floats, Ints
 from kvfill.measure.sizing.config import MOST_REPLICAS
+from kvfill.measure.sizing.prefills import Prefills, prefills_of
 from kvfill.measure.sizing.replica import ReplicaModel
 from kvfill.measure.sizing.result import Failure, Limit, Router
-from kvfill.measure.sizing.simulation import TICKS, Simulated, Stretch, simulate
-from kvfill.measure.sizing.slo import SLO, Tallies, mean_of
+from kvfill.measure.sizing.simulation import Simulated, Stretch, simulate
+from kvfill.measure.sizing.slo import SLO, TICKS, Tallies, mean_of
 
 # Windows that are this near to the worst are as bad, and the one with the most tokens is taken.
 TIE = 0.01
@@ -166,8 +167,14 @@ class Simulator:
             return np.asarray(states[field])
         return np.bincount(progress["replica"][rows], seconds**2, len(states)).astype(float)
 
-    def simulated_parts(self, replicas: int) -> Iterator[tuple[Stretch, Simulated]]:
-        return ((part, self._simulate(part, replicas, 0.0)) for part in self.parts)
+    def prefills(self, replicas: int) -> Prefills:
+        """Of replicas that prefill."""
+        if replicas not in self._prefills:
+            untils = [*(part.start for part in self.parts[1:]), math.inf]
+            simulated = (self._simulate(part, replicas, 0.0) for part in self.parts)
+            parts = zip(self.parts, untils, simulated, strict=True)
+            self._prefills[replicas] = prefills_of(parts, self.prefixes, self.model, self.slo)
+        return self._prefills[replicas]
 
     def _worst(self, replicas: int, limit: Limit) -> tuple[int, Tallies]:
         return self._ranked(replicas, limit, 1)[0]
@@ -192,6 +199,10 @@ class Simulator:
             ranked.append((int(parts[row]), windows[row : row + 1]))
             strain[abs(windows["start"] - windows["start"][row]) < 0.99 * self.slo.window] = -1
         return ranked
+
+    @functools.cached_property
+    def _prefills(self) -> dict[int, Prefills]:
+        return {}
 
     @functools.cached_property
     def _suspects(self) -> list[int]:

@@ -17,8 +17,8 @@ from kvfill.measure.sizing.learning import Lesson, learned
 from kvfill.measure.sizing.result import (
     SizeProvenance,
     SizeResult,
-    distinct_stretches,
     first_tokens_of,
+    stretches_tried,
 )
 from kvfill.measure.sizing.search import Simulator
 from kvfill.measure.sizing.selection import (
@@ -143,8 +143,7 @@ class Sizer:
         replicas, simulator = self._replicas, self.simulator
         if not (replicas and simulator.slo.first_token) or self._more_stretches >= MOST_STRETCHES:
             return None
-        trials = (each.trial for each in self._outcomes if each.trial.traffic_multiple == 1)
-        tried = distinct_stretches(t for t in trials if t.replicas == replicas and not t.void)
+        tried = stretches_tried((each.trial for each in self._outcomes), replicas)
         if len(first_tokens_of(tried)) >= simulator.slo.fewest_first_tokens:
             return None
         settings = (Setting(replicas, "first_token", skipped=count) for count in itertools.count(1))

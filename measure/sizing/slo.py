@@ -15,6 +15,7 @@ QUEUED_SHARE = 0.05
 WAIT_SECONDS, WAIT_SHARE, WAIT_TOKENS = 1.0, 0.05, 5
 # With fewer, one long prompt in a quiet minute would decide the answer.
 FEWEST_FIRST_TOKENS = 20
+TICKS = 12  # A window begins so many times in the length of one.
 
 Tallies: TypeAlias = NDArray[np.void]  # of TALLY
 # What happened in one window. A time is that of a token, or a request's own mean time for one.

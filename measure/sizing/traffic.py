@@ -18,7 +18,8 @@ from kvfill.measure.inputs.trace_table import Floats, Trace
 from kvfill.measure.sizing.caveats import SizeKind
 from kvfill.measure.sizing.config import SizeConfig
 from kvfill.measure.sizing.result import TrafficSummary
-from kvfill.measure.sizing.simulation import TICKS, Stretch
+from kvfill.measure.sizing.simulation import Stretch
+from kvfill.measure.sizing.slo import TICKS
 from kvfill.measure.sizing.summary import summary_of, with_window
 from kvfill.text import counted
 

@@ -17,8 +17,8 @@ from kvfill.measure.sizing.plan import Plan
 from kvfill.measure.sizing.replica import ReplicaModel
 from kvfill.measure.sizing.result import Failure, Limit, Trial
 from kvfill.measure.sizing.schedule import Schedule
-from kvfill.measure.sizing.simulation import TICKS, Simulated
-from kvfill.measure.sizing.slo import SLO, SUMS, Tallies, first_mean_of
+from kvfill.measure.sizing.simulation import Simulated
+from kvfill.measure.sizing.slo import SLO, SUMS, TICKS, Tallies, first_mean_of
 
 # A trial whose time for a token is this near to its forecast came out as forecast.
 TOLERANCE = 0.05

@@ -12,10 +12,10 @@ from kvfill.core.recording.replay.texts import Texts
 from kvfill.measure import KVFillError, SizeConfig
 from kvfill.measure.fills.fill import Fill
 from kvfill.measure.progress import ignore
-from kvfill.measure.sizing import job
+from kvfill.measure.sizing import job, traffic
+from kvfill.measure.sizing.headlines import headlines
 from kvfill.measure.sizing.plan import plan_of
 from kvfill.measure.sizing.trials import Attempt, Setting
-from kvfill.measure.sizing.words import headlines
 from tests.support import groups as kv
 from tests.support.pools import VirtualPool, size, steady, write_trace
 from tests.support.scheduled_pool import ScheduledPool
@@ -242,3 +242,30 @@ def test_a_role_needs_its_targets(settings, words):
 def test_a_server_that_cannot_be_warmed_is_refused(size):
     with pytest.raises(KVFillError, match="this release's connector"):
         size(VirtualPool(), steady(1, 5, 100, 5), max_ttft_ms=100)
+
+
+def test_the_hit_rate_counts_each_prompt_once_where_the_parts_of_a_long_trace_overlap(
+    size, monkeypatch
+):
+    """Only the prompts in the first window of the second part are new."""
+    monkeypatch.setattr(traffic, "CACHE_WARM_UP", 1)
+    monkeypatch.setattr(traffic, "PART_REQUESTS", 40)
+    trace = [
+        {"time_s": at, "input_length": 513, "output_length": 1, "block_size": 512}
+        | {"hash_ids": [at if 40 <= at < 50 else 0, 1000 + at]}
+        for at in range(100)
+    ]
+    result = size(ScheduledPool(), trace, None, 10, max_ttft_ms=500, role="prefill")
+    assert result.estimates.pool.prefix_hit_rate == pytest.approx(0.89 * 512 / 513)
+
+
+def test_a_replica_that_misses_the_turn_with_a_cut_history_has_no_hit_across_it(size):
+    """Of three turns that take turns on two replicas, the second begins anew."""
+    lengths = [1024, 128, 2048]
+    trace = [
+        {"time_s": at, "input_length": length, "output_length": 2, "session_id": 1}
+        for at, length in enumerate(lengths)
+    ]
+    settings = {"max_ttft_ms": 900, "replicas": 2, "router": "round-robin"}
+    result = size(ScheduledPool(), trace, 100, 8, **settings)
+    assert [(trial.requests, trial.prefix_hit_rate) for trial in result.trials] == [(2, 0)]

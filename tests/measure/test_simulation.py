@@ -37,8 +37,9 @@ def test_each_window_agrees_with_a_replay_of_the_whole_pool(router):
     arrivals["prompt_len"], arrivals["output_len"] = requests.prompt, requests.output
     contexts, table = whole_pool.step_table()
     model = ReplicaModel(LatencyModel(contexts, table / 1000, np.array([[-2, 0.5], [2, 0.5]])))
-    for percentile, tolerance in ((None, 0.02), (99, 0.08)):
-        slo, prefixes = SLO(0.02, percentile, False, 60), np.zeros(0, PREFIX)
+    for percentile, tolerance in ((None, 0.02), (99, 0.08), (whole_pool.OF_REQUESTS, 0.04)):
+        slo = SLO(0.02, percentile and 99, percentile == whole_pool.OF_REQUESTS, 60)
+        prefixes = np.zeros(0, PREFIX)
         windows = simulate(Stretch(arrivals, 0, 200), prefixes, model, slo, 4, router).windows
         assert 1000 * slo.statistic(windows)[:6] == pytest.approx(
             true.ms[percentile][:6], tolerance
