@@ -12,7 +12,7 @@ import numba
 import numpy as np
 
 from benchmarks import whole_pool
-from benchmarks.whole_pool import BAR_MS, NOISE, ROUTERS, SLOTS, STRIDE, WINDOW, _hashed, step_table
+from benchmarks.whole_pool import BAR_MS, NOISE, ROUTERS, SLOTS, STRIDE, WINDOW, routed, step_table
 
 BUDGET, BLOCK = 8192, 128
 BLOCKS = 988_160 // BLOCK
@@ -63,7 +63,7 @@ def _replay(requests, prompts, replicas, router, contexts, table, seed, until, k
         np.zeros(count, np.int64),
         np.zeros(count, np.int64),
     )
-    sent, first = np.full(count, np.inf), np.full(count, np.inf)
+    sent, first, ended = np.full((3, count), np.inf)
     start = np.append(0, np.cumsum((prompt + output) // BLOCK + 1))
     tables, held = np.zeros(start[-1], np.int32), np.zeros(count, np.int64)
     older, newer = np.zeros((2, replicas, BLOCKS + 2), np.int32)
@@ -89,13 +89,7 @@ def _replay(requests, prompts, replicas, router, contexts, table, seed, until, k
                 row = heapq.heappop(turns)[1]
             else:
                 row, coming = coming, coming + 1
-            here = (turn + 1) % replicas
-            if router == 0:
-                for offset in range(2, replicas + 1):
-                    if load[(turn + offset) % replicas] < load[here]:
-                        here = (turn + offset) % replicas
-            elif router == 2:
-                here = _hashed(session[row], replicas)
+            here = routed(router, load, turn, session[row])
             turn, sent[row] = here, now
             load[here] += 1
             waiting[here].append(row)
@@ -119,7 +113,7 @@ def _replay(requests, prompts, replicas, router, contexts, table, seed, until, k
                 batch[kept], kept = row, kept + 1
                 continue
             _release(before, after, refs, tables[start[row] : start[row] + held[row]])
-            load[here] -= 1
+            load[here], ended[row] = load[here] - 1, now
             if follower[row] >= 0:
                 heapq.heappush(turns, (now + delay[follower[row]], follower[row]))
         del batch[kept:]
@@ -178,7 +172,7 @@ def _replay(requests, prompts, replicas, router, contexts, table, seed, until, k
             step_ms[here] = ms * (1 + NOISE * np.random.standard_normal())
             heapq.heappush(step_ends, (now + step_ms[here] / 1000, here))
     streams = np.array(token_rows), np.array(token_times)
-    return sent, first, made, hit, np.array(preempted), bars, total_ms, streams
+    return sent, (first, ended), made, hit, np.array(preempted), bars, total_ms, streams
 
 
 def front_end_seconds(prompt):
@@ -209,12 +203,14 @@ class Windows(NamedTuple):
 
 
 def replay_pool(requests, prompts, replicas, router, until):
-    sent, first, _, _, preempted, bars, total_ms, _ = _replay(
+    sent, (first, ended), _, _, preempted, bars, total_ms, _ = _replay(
         requests, prompts, replicas, ROUTERS.index(router), *step_table(), replicas, until, False
     )
     order = np.argsort(sent)[: np.count_nonzero(sent < np.inf)]
     parts = max(np.flatnonzero(total_ms).max(initial=0), int(sent[order[-1]] / STRIDE), 11) + 1
-    of_tokens = whole_pool.windows_of(bars[:parts], total_ms[:parts], preempted)
+    of_tokens = whole_pool.windows_of(
+        bars[:parts], total_ms[:parts], preempted, requests, first, ended
+    )
     waits = 1000 * (np.minimum(first, until) - sent + front_end_seconds(requests.prompt))[order]
     first_ms = {each: np.zeros(len(of_tokens.starts)) for each in (None, 99)}
     for at, start in enumerate(of_tokens.starts):
@@ -223,4 +219,4 @@ def replay_pool(requests, prompts, replicas, router, until):
             some = waits[max(0, min(low, high - least)) : max(high, least)]
             tail = np.percentile(some, percentile or 0, method="inverted_cdf")
             first_ms[percentile][at] = max(some.mean(), tail)
-    return Windows(of_tokens, first_ms)
+    return Windows(of_tokens, first_ms | {whole_pool.OF_REQUESTS: first_ms[99]})

@@ -20,12 +20,17 @@ import pytest
 from benchmarks import prefilling_pool
 from benchmarks import traffic as kinds
 from benchmarks.prefilling_pool import BLOCK, BUDGET, alone_ms
-from benchmarks.whole_pool import ROUTERS, Requests, replay_one, replay_pool
+from benchmarks.whole_pool import OF_REQUESTS, ROUTERS, Requests, replay_one, replay_pool
 from kvfill.measure.backend import CacheReading, PrefillRules, Replay, Timeline
 from tests.support.pools import VirtualPool
 
 MOST_REPLICAS = 400
 WARMED = 1e4  # seconds, by when the fills of a warm cache are over
+STATISTICS = {
+    None: {},
+    99: {"percentile": 99},
+    OF_REQUESTS: {"percentile": 99, "percentile_of": "requests"},
+}
 
 
 class Case(NamedTuple):
@@ -165,9 +170,8 @@ def targets_of(traffic, role, percentile):
     counts = np.bincount(minutes).clip(20)
     longest_mean = (np.bincount(minutes, traffic.prompt[traffic.time < np.inf]) / counts).max()
     slowest = max(np.percentile(traffic.prompt, 99.9 if percentile else 90), longest_mean)
-    tpot_ms = (
-        (200 if percentile else 2 * traffic.target_ms) if role == "both" else traffic.target_ms
-    )
+    of_both = {None: 2 * traffic.target_ms, 99: 200, OF_REQUESTS: 5 * traffic.target_ms}
+    tpot_ms = of_both[percentile] if role == "both" else traffic.target_ms
     return {"max_tpot_ms": tpot_ms, "max_ttft_ms": round(2 * alone_ms(slowest) + 200)}
 
 
@@ -175,10 +179,14 @@ def target_of(asked):
     return (asked.max_tpot_ms, asked.max_ttft_ms) if asked.max_ttft_ms else asked.max_tpot_ms
 
 
+def percentile_of(asked):
+    return OF_REQUESTS if asked.percentile_of == "requests" else asked.percentile
+
+
 def estimates_against(result, truths):
     """Each estimate's name, its value and the truth."""
     estimates, asked = result.estimates, result.provenance
-    target, router, percentile = target_of(asked), asked.router, asked.percentile
+    target, router, percentile = target_of(asked), asked.router, percentile_of(asked)
 
     def pair(needed, *hour):
         truth, most = truths(needed.traffic_multiple or 1), estimates.most_replicas
@@ -206,7 +214,7 @@ def answers_for(traffic, role, columns, with_estimates):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         path = traffic.write(Path(folder, "trace.jsonl"))
         for router, percentile in columns:
-            settings = targets_of(traffic, role, percentile) | {"percentile": percentile}
+            settings = targets_of(traffic, role, percentile) | STATISTICS[percentile]
             server = H200(max_model_len=1 << 17)
             server.caches_prefixes = role != "decode"
             result = server.size(patch, path, router=router, role=role, **settings)
@@ -227,6 +235,7 @@ def main():
     parser.add_argument("--role", choices=["decode", "prefill", "both", "split"], default="decode")
     parser.add_argument("--kinds", nargs="*", choices=kinds.KINDS, default=kinds.KINDS)
     parser.add_argument("--routers", nargs="*", choices=ROUTERS, default=ROUTERS)
+    parser.add_argument("--of-requests", action="store_true", help="the p99 of their own TPOT")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-estimates", action="store_true", help="which take most of the time")
     args = parser.parse_args()
@@ -236,7 +245,8 @@ def main():
     # Only a pool that prefills is replayed with a prefix cache.
     traffics |= {path.name: kinds.public(path, args.role != "decode") for path in args.traces}
     cases, estimated = defaultdict(list), defaultdict(list)
-    columns = [(router, percentile) for router in args.routers for percentile in (None, 99)]
+    percentiles = [OF_REQUESTS] if args.of_requests else [None, 99]
+    columns = [(router, percentile) for router in args.routers for percentile in percentiles]
     print("Each cell has the answer, the truth, and the trials.\n")
     print_headings("traffic", *(f"{router}, {'p99' if p else 'mean'}" for router, p in columns))
     for name, traffic in traffics.items():

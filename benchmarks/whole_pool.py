@@ -18,6 +18,9 @@ ROUTERS = ("least-loaded", "round-robin", "session-hash")
 SLOTS, BLOCK, BLOCKS, NOISE = 1024, 16, 988_160 // 16, 0.02
 WINDOW, STRIDE = 60, 5  # in seconds
 BAR_MS, BARS = 0.125, 1600  # of the histogram of the tokens' times
+OF_REQUESTS = (
+    "99 of requests"  # as a percentile: of each one's own mean, in the window where it ends
+)
 
 
 class Requests(NamedTuple):
@@ -56,12 +59,26 @@ def _hashed(session, replicas):
 
 
 @numba.njit(cache=True)
+def routed(router, load, turn, session):
+    """`turn` is the replica that got the request before."""
+    replicas = len(load)
+    if router == 2:
+        return _hashed(session, replicas)
+    here = (turn + 1) % replicas
+    if router == 0:
+        for offset in range(2, replicas + 1):
+            if load[(turn + offset) % replicas] < load[here]:
+                here = (turn + offset) % replicas
+    return here
+
+
+@numba.njit(cache=True)
 def _replay(requests, replicas, router, contexts, table, seed, until, keeps_tokens):
     time, prompt, output, session, follower, delay = requests
     np.random.seed(seed)
     count = len(time)
     made, behind = np.zeros(count, np.int64), np.full(count, -1)
-    sent, first = np.full(count, np.inf), np.full(count, np.inf)
+    sent, first, ended = np.full((3, count), np.inf)
     batch, size = np.zeros((replicas, SLOTS), np.int64), np.zeros(replicas, np.int64)
     head, tail, load = np.full(replicas, -1), np.full(replicas, -1), np.zeros(replicas, np.int64)
     step_ms, is_busy = np.zeros(replicas), np.zeros(replicas, np.bool_)
@@ -80,13 +97,7 @@ def _replay(requests, replicas, router, contexts, table, seed, until, keeps_toke
                 row = heapq.heappop(turns)[1]
             else:
                 row, coming = coming, coming + 1
-            here = (turn + 1) % replicas
-            if router == 0:
-                for offset in range(2, replicas + 1):
-                    if load[(turn + offset) % replicas] < load[here]:
-                        here = (turn + offset) % replicas
-            elif router == 2:
-                here = _hashed(session[row], replicas)
+            here = routed(router, load, turn, session[row])
             turn, sent[row] = here, now
             load[here] += 1
             if head[here] < 0:
@@ -114,7 +125,7 @@ def _replay(requests, replicas, router, contexts, table, seed, until, keeps_toke
                 tokens += prompt[row] + made[row]
                 blocks += (prompt[row] + made[row] + BLOCK - 1) // BLOCK
             else:
-                load[here] -= 1
+                load[here], ended[row] = load[here] - 1, now
                 if follower[row] >= 0:
                     heapq.heappush(turns, (now + delay[follower[row]], follower[row]))
         if not keeps_tokens:
@@ -148,7 +159,7 @@ def _replay(requests, replicas, router, contexts, table, seed, until, keeps_toke
             step_ms[here] = ms * (1 + NOISE * np.random.standard_normal())
             heapq.heappush(step_ends, (now + step_ms[here] / 1000, here))
     streams = np.array(token_rows), np.array(token_times), np.array(usage)
-    return sent, first, made, np.array(preempted), bars, total_ms, streams
+    return sent, (first, ended), made, np.array(preempted), bars, total_ms, streams
 
 
 def replay_one(requests, until, seed):
@@ -175,23 +186,31 @@ class Windows(NamedTuple):
 
 
 def replay_pool(requests, replicas, router, until):
-    sent, first, _, preempted, bars, total_ms, _ = _replay(
+    sent, (first, ended), _, preempted, bars, total_ms, _ = _replay(
         requests, replicas, ROUTERS.index(router), *step_table(), replicas, until, False
     )
     parts = np.flatnonzero(total_ms).max() + 1
-    windows = windows_of(bars[:parts], total_ms[:parts], preempted)
+    windows = windows_of(bars[:parts], total_ms[:parts], preempted, requests, first, ended)
     first, sent = first[sent < np.inf], sent[sent < np.inf]
     has_a_queue = _counted(sent[first - sent > 1], parts) > 0.05 * _counted(sent, parts)
     return windows._replace(is_overrun=windows.is_overrun | has_a_queue)
 
 
-def windows_of(bars, total_ms, preempted):
+def windows_of(bars, total_ms, preempted, requests, first, ended):
     used = np.flatnonzero(bars.any(axis=0)).max(initial=0) + 1
     tokens = np.cumsum(_of_windows(bars[:, :used]), axis=1)
     mean = _of_windows(total_ms) / tokens[:, -1].clip(1)
     p99 = ((tokens < 0.99 * tokens[:, -1:]).sum(axis=1) + 0.5) * BAR_MS
-    ms = {None: mean, 99: np.maximum(mean, p99)}
-    return Windows(np.arange(len(mean)) * STRIDE, ms, _counted(preempted, len(bars)) > 0)
+    starts = np.arange(len(mean)) * STRIDE
+    ms = {None: mean, 99: np.maximum(mean, p99), OF_REQUESTS: np.zeros(len(mean))}
+    rows = np.flatnonzero((ended < np.inf) & (requests.output > 1))
+    rows = rows[np.argsort(ended[rows])]
+    tpots = 1000 * (ended[rows] - first[rows]) / (requests.output[rows] - 1)
+    for at, (low, high) in enumerate(np.searchsorted(ended[rows], np.c_[starts, starts + WINDOW])):
+        if high > low:
+            some = tpots[low:high]
+            ms[OF_REQUESTS][at] = max(some.mean(), np.percentile(some, 99, method="inverted_cdf"))
+    return Windows(starts, ms, _counted(preempted, len(bars)) > 0)
 
 
 def _of_windows(values):
