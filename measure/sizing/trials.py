@@ -18,13 +18,14 @@ from kvfill.measure.sizing.replica import ReplicaModel
 from kvfill.measure.sizing.result import Failure, Limit, Trial
 from kvfill.measure.sizing.schedule import Schedule
 from kvfill.measure.sizing.simulation import Simulated
-from kvfill.measure.sizing.slo import SLO, SUMS, TICKS, Tallies, first_mean_of
+from kvfill.measure.sizing.slo import SLO, TICKS, Tallies, first_mean_of
 
 # A trial whose time for a token is this near to its forecast came out as forecast.
 TOLERANCE = 0.05
 # A queue multiplies any error, so the mean time to the first token may be so many times as far off.
 FIRST_TOKEN_SLACK = 2
 COUNTS = ("requests", "queued", "preemptions", "refused", "first_tokens", "slow_first_tokens")
+TIMES = ("times", "total_s", "slow_times")
 
 
 class Setting(NamedTuple):
@@ -149,7 +150,16 @@ def _hit_rate(plan: Plan, simulated: Simulated) -> float | None:
 def _with_share(pool: Tallies, forecast: Tallies, measured: Tallies) -> Tallies:
     """The pool's window, with one replica's part in it as measured."""
     tally = pool.copy()
-    for name in SUMS:
-        others = pool[name] - forecast[name]
-        tally[name] = (others.clip(0) if name in COUNTS else others) + measured[name]
+    for name in COUNTS:
+        tally[name] = (pool[name] - forecast[name]).clip(0) + measured[name]
+    tally["first_total_s"] += measured["first_total_s"] - forecast["first_total_s"]
+    # A trial also times the requests that it cuts off, so its times are not just a part of the
+    # pool's. Only its error for each of them carries over.
+    expected, timed = forecast["times"][0], measured["times"][0]
+    for name in TIMES if timed else ():
+        if expected:
+            error = measured[name] / timed - forecast[name] / expected
+            tally[name] += min(expected, pool["times"][0]) * error
+        else:
+            tally[name] += measured[name]
     return tally

@@ -220,3 +220,14 @@ def test_a_pool_that_holds_where_a_larger_one_does_not_is_said_to_be_lucky(size)
     trace = [(n / 10, 100, 2 if n % 3 else 100) for n in range(200)]
     result = size(VirtualPool(ms_per_request=2.2), trace, router="round-robin")
     assert (result.replicas, [each.kind for each in result.caveats]) == (2, ["lucky_pool"])
+
+
+def test_a_small_error_does_not_fail_a_trial_whose_window_sees_few_requests_end(size):
+    """Steps take 11 ms in the trials, where 10 were forecast. Three requests are cut off."""
+    pool = VirtualPool(slowdown=lambda trial, batch: 1.1 if trial else 1)
+    trace = [(0, 100, 2000), (0.1, 100, 50), (0.2, 100, 3000), (0.3, 100, 4000)]
+    result = size(pool, trace, 12, 2, percentile_of="requests", percentile=99)
+    plain = [trial for trial in result.trials if trial.traffic_multiple == 1]
+    assert {(trial.replicas, trial.passed, round(trial.held_ms)) for trial in plain} == {
+        (1, True, 11)
+    }
