@@ -10,11 +10,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from kvfill import measure
-from kvfill.cli.commands.strategies import option_rows
+from kvfill.cli.commands.strategies import every_strategy, option_rows
 from kvfill.cli.main import build_parser
 from kvfill.core.config import ExtraConfig
 from kvfill.measure import caveats
-from kvfill.plugins.discovery import discover
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 GLOSSARY = Path(__file__).with_name("glossary.md")
@@ -25,8 +24,7 @@ def reference() -> str:
         "# Reference",
         "This page has the [glossary](#glossary), every command's flags, the connector's "
         "[config](#keys-of-kv_connector_extra_config), and the "
-        "[kinds of caveat](#kinds-of-caveat). `python scripts/make_reference.py` writes it "
-        "from the code.",
+        "[kinds of caveat](#kinds-of-caveat).",
         "## Glossary",
         GLOSSARY.read_text(encoding="utf-8").strip(),
     ]
@@ -80,7 +78,7 @@ def _caveats() -> Iterator[str]:
 def _config() -> Iterator[str]:
     yield "## Keys of `kv_connector_extra_config`"
     yield _options(ExtraConfig)
-    for name, installed in discover().usable.items():
+    for name, installed in every_strategy().items():
         if installed.package == "kvfill":
             yield f"## Strategy `{name}`"
             yield inspect.getdoc(installed.strategy) or ""

@@ -47,6 +47,7 @@ def test_an_installed_plugin_is_listed_with_its_package(install, capsys):
     listed = json.loads(capsys.readouterr().out)["strategies"]
     assert (listed["mine"]["package"], listed["mine"]["description"]) == ("alpha", "Does my thing.")
     assert listed["random"]["schema"]["properties"]["std"]["minimum"] == 0
+    assert "passage_tokens" in listed["real"]["schema"]["properties"]
     assert main(["strategies"]) == 0
     assert ["value", "0.015", "The"] in [
         x.split()[:3] for x in capsys.readouterr().out.splitlines()
