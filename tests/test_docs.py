@@ -18,7 +18,7 @@ from kvfill.measure.engines.serve_flags import parse_serve_flags
 from kvfill.measure.results.models import Model
 from kvfill.measure.sweep.csv import COLUMNS
 from scripts.make_reference import reference
-from tests.support.manual import shell_of
+from tests.support.manual import CALLS, shell_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -45,6 +45,7 @@ def test_each_command_is_valid(command, monkeypatch, tmp_path):
     Path("serve.yaml").write_text("model: MODEL\nport: 8000\n")
     for name, page in (("configs.yaml", "choosing.md"), ("pools.yaml", "sizing.md")):
         Path(name).write_text(re.search(r"```yaml\n(.*?)```", PAGES[page], re.S)[1])
+    Path("calls.csv").write_text(CALLS)
     (Path() / "examples").symlink_to(ROOT / "examples")
     shutil.copy(ROOT / "examples/trace.jsonl", ".")
     for name in ("before.json", "after.json"):

@@ -2,6 +2,9 @@
 
 import re
 
+# A log with names of its own.
+CALLS = "recv_ms,conv,in_tok,out_tok\n0,a,300,20\n900,b,500,30\n4000,a,380,25\n"
+
 
 def shell_of(text):
     """Its `sh` blocks, and what follows the prompt in its `console` blocks."""
