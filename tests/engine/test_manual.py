@@ -30,6 +30,7 @@ SCALED = {
     r"=(2,)?4,8": "=1,2",
     r"--batch (64,)?256": "--batch 4",
     r"(-ms \d+)": r"\g<1>0",  # A CPU meets these targets.
+    r"kv-cache-dtype=auto,fp8": "dtype=float32,bfloat16",  # Few CPUs have an fp8 cache.
     r" --enable-expert-parallel": "",  # The CPU backend has none.
 }
 # It needs a drafter, and a GPU's sampler. `test_measure_clock.py` forces an acceptance length.

@@ -77,7 +77,11 @@ def test_the_connectors_name_and_role_are_enough_and_the_keys_are_those_of_recor
     [
         # The CPU build's pipeline stages work only when they are traced.
         pytest.param("moe", "-pp 2", marks=[pytest.mark.latest_only, pytest.mark.slow]),
-        ("mamba2-hybrid", "--skip-tokenizer-init" + " --enable-prefix-caching" * LATEST),
+        pytest.param(
+            "mamba2-hybrid",
+            "--skip-tokenizer-init" + " --enable-prefix-caching" * LATEST,
+            marks=[pytest.mark.both_engines, pytest.mark.slow],
+        ),
         pytest.param(
             "moe",
             "-dp 2 --enable-expert-parallel",
