@@ -115,8 +115,8 @@ class Columns:
         return any(_is_text(chunk) for _, chunk in self._chunks[key])
 
     def matches(self, key: str, values: str) -> Bools:
-        """`values` is a regular expression, in any letter case."""
-        whole = f"(?i)^({values})$"
+        """`values` is a regular expression, in any letter case. pandas may save 200 as 200.0."""
+        whole = f"(?i)^({values})([.,]0+)?$"
         return self._each(key, lambda c: as_bools(pc.match_substring_regex(as_words(c), whole)))
 
     def numbers(self, key: str, parse: Callable[[str], float] = count_in) -> Floats:

@@ -26,7 +26,7 @@ FAILED_STATUS = (
     r"[45]\d\d\b.*|.*(fail|error|time.?out|timed.?out|rate.?limit|reject|throttl|denied).*"
 )
 NO_GENERATION = ".*(embed|rerank|moderation).*"  # They count input, and decode nothing.
-FALSE = r"false|no|0(\.0*)?"
+FALSE = r"false|no|0\.?"
 NO_ERROR = rf"{FALSE}|ok|success|2\d\d|\[\]|\{{\}}"
 MAX_NAMED = 5
 LONGEST_RESPONSE = 3600  # seconds; an ID that comes again any later has been used again
@@ -149,7 +149,8 @@ class OnlyFilter:
             if ANY_VALUE in values:
                 which &= ~as_bools(pc.is_in(words, pa.array(PLACEHOLDERS)))
             else:
-                which &= as_bools(pc.is_in(words, pa.array(values)))
+                floats = [f"{value}.0" for value in values if value.isdecimal()]
+                which &= as_bools(pc.is_in(words, pa.array(values + floats)))
         if not which.all():
             first = rows.where(int(which.argmin()))
             self.left_out.add(NOT_CHOSEN, int(np.count_nonzero(~which)), [first])

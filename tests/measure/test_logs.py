@@ -87,12 +87,19 @@ def test_what_a_log_says_is_shared_is_shared():
     [
         ("upstream_code", [200, 502, 200, 504], 2),
         ("Backend Status", [200, 200, 429, 200], 1),
+        ("upstream_code", [200.0, 502.0, None, 504.0], 2),
+        ("error_code", [200.0, 502.0, None, 0.0], 1),
         ("area_code", [200, 415, 650, 212], 0),
     ],
 )
 def test_an_http_status_is_known_by_its_values(name, values, failed, suffix, tmp_path):
     rows = [{"prompt_tokens": 100, "completion_tokens": 9, name: value} for value in values]
     assert check(write_log(tmp_path / f"log{suffix}", rows))["rows_left_out"] == failed
+
+
+def test_only_finds_a_whole_number_that_was_saved_with_a_point(tmp_path):
+    rows = [{"prompt_tokens": 100, "completion_tokens": 9, "tier": tier} for tier in (1.0, 1.5, 10)]
+    assert check(write_log(tmp_path / "log.csv", rows), "--only", "tier=1")["prompts"] == 1
 
 
 def test_the_manual_lists_every_shape():
