@@ -54,7 +54,7 @@ class Watch(Hook[Seen | None]):
         super().__init__()
         self._counts_experts = counts_experts
         self._steps, self._step = steps, 0
-        self._is_watching = False
+        self._is_watching = self._is_paused = False
         self._pacer: str | None = None  # A step begins whenever this request has its turn.
         self._microbatches = self._tokens = self._expert_bytes = 0
         self._tallies: list[Tally] = []
@@ -80,6 +80,8 @@ class Watch(Hook[Seen | None]):
     def found(self) -> Seen | None:
         """None if it saw no whole step."""
         self._set_watching(False)
+        if self._profiler and self._is_paused:
+            self._guarded(self._profiler.stop)
         # With async scheduling, the last step was sent before the first request ended.
         tallies = self._tallies[:-1] if len(self._tallies) > 2 else self._tallies
         tallies = tallies[min(WARM_UP_STEPS, len(tallies) // 3) :]
@@ -137,13 +139,25 @@ class Watch(Hook[Seen | None]):
             self._tallies.append(Tally(time.time_ns(), *done))
 
     def _set_watching(self, is_watching: bool) -> None:
-        """It is called within a step, so an error of the profiler must not leave it."""
         was_watching, self._is_watching = self._is_watching, is_watching
-        if self._profiler and is_watching != was_watching:
-            try:
-                (self._profiler.start if is_watching else self._profiler.stop)()
-            except Exception as error:
-                self._profiler, self._why_no_parts = None, f"the profiler failed: {reason(error)}"
+        if not self._profiler or is_watching == was_watching:
+            return
+        if is_watching:
+            self._guarded(self._profiler.start)
+        elif self._is_stage and not self._is_gpu:
+            # A stage's send ends in its next step, and would write into a stopped profiler's
+            # freed memory. So it only pauses until the run is over.
+            self._is_paused = True
+            self._guarded(self._profiler.toggle_collection_dynamic, False, [ProfilerActivity.CPU])
+        else:
+            self._guarded(self._profiler.stop)
+
+    def _guarded(self, call: Callable[..., object], *args: object) -> None:
+        """It is called within a step, so an error of the profiler must not leave it."""
+        try:
+            call(*args)
+        except Exception as error:
+            self._profiler, self._why_no_parts = None, f"the profiler failed: {reason(error)}"
 
     def _count(self, layer: Module, experts: Tensor) -> None:
         self._expert_bytes += expert_bytes(layer, experts)
