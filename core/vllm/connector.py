@@ -22,7 +22,7 @@ from kvfill.core.vllm.layers import KVCaches, resolve_groups
 from kvfill.core.vllm.metrics import FillPromMetrics, FillStats
 from kvfill.core.vllm.own_requests import OwnRequests, Task, on_workers
 from kvfill.core.vllm.real_prefill import parse_config_or_prefill
-from kvfill.core.vllm.realism import traits_of
+from kvfill.core.vllm.realism import has_dummy_weights, is_sparse, why_values_matter
 from kvfill.core.vllm.recorder import chunk_of
 from kvfill.core.vllm.recording_scheduler import RecordingScheduler, find_connector
 from kvfill.core.vllm.recording_worker import RecordingWorker
@@ -54,7 +54,7 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._traits = traits_of(vllm_config)
+        self._traits = _traits_of(vllm_config)
         self._config = self.read_config(
             self._kv_transfer_config.kv_connector_extra_config, self._traits
         )
@@ -290,3 +290,11 @@ class KVFillConnector(KVConnectorBase_V1, SupportsHMA):
 
 def _lacks_starter(config: FillConfig) -> bool:
     return isinstance(config.strategy, Real) and not config.strategy.has_starter
+
+
+def _traits_of(vllm_config: VllmConfig) -> ModelTraits:
+    model = vllm_config.model_config
+    if model.runner_type != "generate":  # Nothing of it is ever filled.
+        return ModelTraits()
+    why = why_values_matter(model, vllm_config.speculative_config is not None)
+    return ModelTraits(why, is_sparse(model), has_dummy_weights(vllm_config))

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kvfill.core.config import ModelTraits
-
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
@@ -33,11 +31,3 @@ def why_values_matter(model: ModelConfig, speculates: bool) -> str | None:
 
 def has_dummy_weights(vllm_config: VllmConfig) -> bool:
     return bool(vllm_config.load_config.load_format == "dummy")
-
-
-def traits_of(vllm_config: VllmConfig) -> ModelTraits:
-    model = vllm_config.model_config
-    if model.runner_type != "generate":  # Nothing of it is ever filled.
-        return ModelTraits()
-    why = why_values_matter(model, vllm_config.speculative_config is not None)
-    return ModelTraits(why, is_sparse(model), has_dummy_weights(vllm_config))
