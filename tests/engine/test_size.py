@@ -56,7 +56,8 @@ def assert_one_prefix_was_filled_and_the_trial_kept(folder, fidelity):
     assert (result.complete, trial.replicas, trial.passed) == (False, 1, True)
     assert (trial.peak_requests, trial.prefilled_tokens, trial.fidelity) == (16, 0, fidelity)
     own_tokens = round(trial.cache_usage_peak * (BLOCKS - 1)) * BLOCK - SHARED
-    assert 16 * OWN <= own_tokens <= 16 * (OWN + OUTPUT)
+    # The peak is worked out from the contexts, with the empty end of a block for each request.
+    assert 16 * OWN <= own_tokens <= 16 * (OWN + OUTPUT + BLOCK)
     assert 0 < trial.fill_share < 1
 
 
