@@ -17,7 +17,16 @@ from kvfill.errors import KVFillError
 from kvfill.measure.inputs import fields
 from kvfill.measure.inputs.dates import compact_times
 from kvfill.measure.inputs.fields import PLACEHOLDERS, key_of, matching, pattern_of, terms_of
-from kvfill.measure.inputs.rows import NESTED, Array, Bools, Rows, as_array, as_bools, as_words
+from kvfill.measure.inputs.rows import (
+    NESTED,
+    Array,
+    Bools,
+    Rows,
+    as_array,
+    as_bools,
+    as_values,
+    as_words,
+)
 from kvfill.measure.inputs.shapes import TOOLS, declared_names
 from kvfill.measure.inputs.trace_table import Floats, Ints
 from kvfill.measure.prompt_options import PromptOptions
@@ -115,9 +124,9 @@ class Columns:
         return any(_is_text(chunk) for _, chunk in self._chunks[key])
 
     def matches(self, key: str, values: str) -> Bools:
-        """`values` is a regular expression, in any letter case. pandas may save 200 as 200.0."""
-        whole = f"(?i)^({values})([.,]0+)?$"
-        return self._each(key, lambda c: as_bools(pc.match_substring_regex(as_words(c), whole)))
+        """`values` is a regular expression in lower case."""
+        whole = f"^({values})$"
+        return self._each(key, lambda c: as_bools(pc.match_substring_regex(as_values(c), whole)))
 
     def numbers(self, key: str, parse: Callable[[str], float] = count_in) -> Floats:
         found = np.full(self.size, np.nan)

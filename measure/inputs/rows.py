@@ -151,6 +151,11 @@ def as_words(array: Array) -> Array:
     return pc.utf8_trim_whitespace(array.cast(pa.string()))
 
 
+def as_values(array: Array) -> Array:
+    """As words in lower case, where 200.0 is 200: pandas saves it so in a column with gaps."""
+    return pc.replace_substring_regex(pc.utf8_lower(as_words(array)), r"^(\d+)[.,]00?$", r"\1")
+
+
 def as_bools(array: Array) -> Bools:
     found: Bools = array.fill_null(False).to_numpy(zero_copy_only=False)
     return found

@@ -13,7 +13,7 @@ from kvfill.errors import KVFillError
 from kvfill.measure.inputs import fields
 from kvfill.measure.inputs.columns import MAY_BE_A_STATUS, NO_LABEL, ROW_OF_TOTALS, Columns
 from kvfill.measure.inputs.fields import PLACEHOLDERS, key_of, listed, no_such_field
-from kvfill.measure.inputs.rows import Bools, Rows, as_array, as_bools, as_words
+from kvfill.measure.inputs.rows import Bools, Rows, as_array, as_bools, as_values, as_words
 from kvfill.measure.inputs.shapes import Shape
 from kvfill.measure.inputs.trace_table import Floats
 from kvfill.measure.prompt_options import PromptOptions
@@ -26,7 +26,7 @@ FAILED_STATUS = (
     r"[45]\d\d\b.*|.*(fail|error|time.?out|timed.?out|rate.?limit|reject|throttl|denied).*"
 )
 NO_GENERATION = ".*(embed|rerank|moderation).*"  # They count input, and decode nothing.
-FALSE = r"false|no|0\.?"
+FALSE = "false|no|0"
 NO_ERROR = rf"{FALSE}|ok|success|2\d\d|\[\]|\{{\}}"
 MAX_NAMED = 5
 LONGEST_RESPONSE = 3600  # seconds; an ID that comes again any later has been used again
@@ -130,7 +130,7 @@ class OnlyFilter:
     def __init__(self, options: PromptOptions) -> None:
         self._wanted: dict[str, tuple[str, list[str]]] = {}
         for name, _, value in (each.partition("=") for each in options.only):
-            self._wanted.setdefault(key_of(name), (name, []))[1].append(value.strip().lower())
+            self._wanted.setdefault(key_of(name), (name, []))[1].append(value)
         self._seen: dict[str, dict[str, None]] = {}
         self._names: dict[str, None] = {}
         self.left_out = LeftOut()
@@ -142,15 +142,14 @@ class OnlyFilter:
             if key not in rows.names:
                 which[:] = False
                 continue
-            words = as_words(as_array(rows.values(key)))
+            cells = as_array(rows.values(key))
             if len(self._seen.setdefault(key, {})) < 100:
-                self._seen[key] |= dict.fromkeys(words.drop_null().unique().to_pylist())
-            words = pc.utf8_lower(words).fill_null("")
-            if ANY_VALUE in values:
-                which &= ~as_bools(pc.is_in(words, pa.array(PLACEHOLDERS)))
+                self._seen[key] |= dict.fromkeys(as_words(cells).drop_null().unique().to_pylist())
+            found, wanted = as_values(cells).fill_null(""), as_values(as_array(values))
+            if ANY_VALUE in wanted.to_pylist():
+                which &= ~as_bools(pc.is_in(found, pa.array(PLACEHOLDERS)))
             else:
-                floats = [f"{value}.0" for value in values if value.isdecimal()]
-                which &= as_bools(pc.is_in(words, pa.array(values + floats)))
+                which &= as_bools(pc.is_in(found, wanted))
         if not which.all():
             first = rows.where(int(which.argmin()))
             self.left_out.add(NOT_CHOSEN, int(np.count_nonzero(~which)), [first])

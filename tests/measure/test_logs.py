@@ -97,9 +97,11 @@ def test_an_http_status_is_known_by_its_values(name, values, failed, suffix, tmp
     assert check(write_log(tmp_path / f"log{suffix}", rows))["rows_left_out"] == failed
 
 
-def test_only_finds_a_whole_number_that_was_saved_with_a_point(tmp_path):
-    rows = [{"prompt_tokens": 100, "completion_tokens": 9, "tier": tier} for tier in (1.0, 1.5, 10)]
-    assert check(write_log(tmp_path / "log.csv", rows), "--only", "tier=1")["prompts"] == 1
+@pytest.mark.parametrize("wanted", ["1", "1.0"])
+def test_only_finds_a_whole_number_that_was_saved_with_a_point(wanted, tmp_path):
+    tiers = "1", "1.0", "1.00", "1,0", "1.5", "10", "1.000", "v1.0"
+    rows = [{"prompt_tokens": 100, "completion_tokens": 9, "tier": tier} for tier in tiers]
+    assert check(write_log(tmp_path / "log.csv", rows), "--only", f"tier={wanted}")["prompts"] == 4
 
 
 def test_the_manual_lists_every_shape():
