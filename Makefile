@@ -19,9 +19,9 @@ INSTALL := PYTHONWARNINGS=ignore flock .envs/install.lock
 YIELD := nice -n 19
 # vLLM turns FlashInfer off unless the environment's `ninja` is on the path.
 activated = PATH="$(CURDIR)/$(1)/bin:$$PATH"
-# The writer, the recording format, the log reader and the statistics do not use vLLM, so one
-# environment is enough for them.
-ONLY_OURS := siz simulation log diff gate search starts true_figures
+# The writer, the recording format, the log reader, the client and the statistics do not use vLLM,
+# so one environment is enough for them.
+ONLY_OURS := siz simulation log diff gate search starts true_figures url keeper isolation sweep inspect
 USES_VLLM := --ignore tests/engine --ignore tests/core/writer --ignore tests/core/recording \
 	$(foreach name,$(ONLY_OURS),--ignore-glob 'tests/*/test_$(name)*')
 

@@ -248,7 +248,8 @@ def main():
     percentiles = [OF_REQUESTS] if args.of_requests else [None, 99]
     columns = [(router, percentile) for router in args.routers for percentile in percentiles]
     print("Each cell has the answer, the truth, and the trials.\n")
-    print_headings("traffic", *(f"{router}, {'p99' if p else 'mean'}" for router, p in columns))
+    names = {None: "mean", 99: "p99", OF_REQUESTS: "p99 of requests"}
+    print_headings("traffic", *(f"{router}, {names[each]}" for router, each in columns))
     for name, traffic in traffics.items():
         for role, case, estimates in answers_for(
             traffic, args.role, columns, not args.no_estimates

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -45,6 +46,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    # Each later collection would walk all of torch and vLLM again, for half a second.
+    gc.collect()
+    gc.freeze()
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
 

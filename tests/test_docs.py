@@ -18,7 +18,7 @@ from kvfill.measure.engines.serve_flags import parse_serve_flags
 from kvfill.measure.results.models import Model
 from kvfill.measure.sweep.csv import COLUMNS
 from scripts.make_reference import reference
-from tests.support.manual import CALLS, shell_of
+from tests.support.manual import CALLS, shell_of, write_configs
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -43,8 +43,7 @@ def test_each_config_is_valid(snippet, monkeypatch):
 def test_each_command_is_valid(command, monkeypatch, tmp_path):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/format-1", tmp_path / "work"))
     Path("serve.yaml").write_text("model: MODEL\nport: 8000\n")
-    for name, page in (("configs.yaml", "choosing.md"), ("pools.yaml", "sizing.md")):
-        Path(name).write_text(re.search(r"```yaml\n(.*?)```", PAGES[page], re.S)[1])
+    write_configs(Path())
     Path("calls.csv").write_text(CALLS)
     (Path() / "examples").symlink_to(ROOT / "examples")
     shutil.copy(ROOT / "examples/trace.jsonl", ".")

@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from tests.support.engines import SMOLLM, SMOLLM_FLAGS, flags_for, write_prompts
-from tests.support.manual import CALLS, shell_of
+from tests.support.manual import CALLS, shell_of, write_configs
 from tests.support.pools import write_trace
 from tests.support.processes import ROOT, kvfill
 from tests.support.servers import serving
@@ -73,9 +73,9 @@ def test_its_commands_run(page, tiny, tmp_path):
     write_prompts(tmp_path / "prompts.jsonl", [prompt_of(600, seed) for seed in range(64)])
     (tmp_path / "serve.yaml").write_text(f"model: {model}\nport: 8000\n")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    write_configs(tmp_path)
+    # The manual's own has one that fails on its model, on purpose.
     (tmp_path / "configs.yaml").write_text("plain:\nbfloat16: --dtype bfloat16\n")
-    pools = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/sizing.md").read_text(), re.S)[1]
-    (tmp_path / "pools.yaml").write_text(pools)
     (tmp_path / "calls.csv").write_text(CALLS)
     write_trace(tmp_path / "gateway.jsonl", gateway_log())
     for name in ("before.json", "after.json", "tp4.json"):
