@@ -99,4 +99,4 @@ def _is_replaceable(path: Path) -> bool:
 
 
 def to_json(result: Result) -> str:
-    return json.dumps(result.model_dump(), indent=2, allow_nan=False) + "\n"
+    return json.dumps(result.model_dump(mode="json"), indent=2, allow_nan=False) + "\n"
