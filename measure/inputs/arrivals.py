@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from kvfill.errors import KVFillError
 from kvfill.measure.inputs.prefixes import Prefixes, prefixes_of
-from kvfill.measure.inputs.trace_table import Floats, Ints, Trace
+from kvfill.measure.inputs.sessions import NO_TURN, previous_turns
+from kvfill.measure.inputs.trace_table import Floats, Ints, Trace, arrival_times
 
 Arrivals: TypeAlias = NDArray[np.void]  # of ARRIVAL
 ARRIVAL = np.dtype(
@@ -23,7 +24,6 @@ ARRIVAL = np.dtype(
         ("continues", np.bool_),  # Its prompt begins with that of its session's previous turn.
     ]
 )
-NO_TURN = -1
 MAX_MADE_UP = 10_000_000
 LONGEST = np.iinfo(np.int32).max // 2
 
@@ -44,17 +44,10 @@ def arrivals_of(trace: Trace) -> tuple[Arrivals, Prefixes]:
         arrivals[name] = requests[name].clip(max=LONGEST)
     prefixes, arrivals["prefix"] = prefixes_of(trace)
     if not trace.has_times:  # A turn with no delay follows the one before it at once.
-        opens = previous_turns(arrivals) == NO_TURN
+        opens = previous_turns(arrivals["session"]) == NO_TURN
         arrivals["delay"] = np.where(opens, np.nan, np.nan_to_num(arrivals["delay"]))
         arrivals["time"] = 0.0
     return arrivals, prefixes
-
-
-def previous_turns(arrivals: Arrivals) -> Ints:
-    order = np.argsort(arrivals["session"], kind="stable")
-    sessions, previous = arrivals["session"][order], np.full(len(order), NO_TURN)
-    previous[order[1:]] = np.where(sessions[1:] == sessions[:-1], order[:-1], NO_TURN)
-    return previous
 
 
 def awaited_turns(arrivals: Arrivals) -> Ints:
@@ -62,7 +55,7 @@ def awaited_turns(arrivals: Arrivals) -> Ints:
     waits = ~np.isnan(arrivals["delay"])
     if not waits.any():
         return np.full(len(arrivals), NO_TURN)
-    return np.where(waits, previous_turns(arrivals), NO_TURN)
+    return np.where(waits, previous_turns(arrivals["session"]), NO_TURN)
 
 
 def in_order(arrivals: Arrivals, pace: float) -> Arrivals:
@@ -70,14 +63,7 @@ def in_order(arrivals: Arrivals, pace: float) -> Arrivals:
 
     It changes what it is given, since that may be most of the memory.
     """
-    times = arrivals["time"]
-    if not np.isnan(arrivals["delay"]).all():
-        order = np.argsort(arrivals["session"], kind="stable")
-        follows = awaited_turns(arrivals)[order] != NO_TURN
-        decoding = arrivals["output_len"][order] * pace
-        elapsed = np.cumsum(np.where(follows, arrivals["delay"][order] + np.roll(decoding, 1), 0))
-        opener = np.maximum.accumulate(np.where(follows, 0, np.arange(len(order))))
-        times[order] = times[order][opener] + elapsed - elapsed[opener]
+    arrivals["time"] = arrival_times(arrivals, pace)
     return _sorted(arrivals)
 
 

@@ -16,9 +16,14 @@ def chained(ids: Ints, parents: Ints) -> Ints:
     above = np.arange(max(ids.max(), parents.max()) + 1)
     has_parent = (ids != NO_LABEL) & (parents != NO_LABEL)
     above[ids[has_parent]] = parents[has_parent]
+    return np.where(ids == NO_LABEL, NO_LABEL, roots_of(above)[ids] if len(above) else ids)
+
+
+def roots_of(above: Ints) -> Ints:
+    """Where each index leads in the end. A root leads to itself."""
     for _ in range(len(above).bit_length()):  # Each round doubles the steps, so a cycle ends too.
         above = above[above]
-    return np.where(ids == NO_LABEL, NO_LABEL, above[ids] if len(above) else ids)
+    return above
 
 
 def previous_turns(labels: Ints, order: Floats | None = None) -> Ints:

@@ -6,8 +6,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfill.measure.inputs.arrivals import NO_TURN, Arrivals, arrivals_of, previous_turns
+from kvfill.measure.inputs.arrivals import Arrivals, arrivals_of
 from kvfill.measure.inputs.prefixes import PREFIX, Prefixes, prefixes_held
+from kvfill.measure.inputs.sessions import NO_TURN, previous_turns
 from kvfill.measure.inputs.trace_table import Ints, Trace
 
 Tokens: TypeAlias = NDArray[np.int32]
@@ -49,7 +50,8 @@ def with_turns(arrivals: Arrivals, prefixes: Prefixes) -> Prefixes:
 
     The tree then says it all, also of a replica that gets only some turns of a session.
     """
-    before, lengths, own = previous_turns(arrivals), arrivals["prompt_len"], arrivals["prefix"]
+    before = previous_turns(arrivals["session"])
+    lengths, own = arrivals["prompt_len"], arrivals["prefix"]
     # A turn that is shorter than the one before has had its history cut or rewritten.
     grows = arrivals["continues"] & (before != NO_TURN) & (lengths[before] <= lengths)
     arrivals["continues"] = False

@@ -21,7 +21,7 @@ from kvfill.measure.inputs.nested import Placed
 from kvfill.measure.inputs.rows import Rows
 from kvfill.measure.inputs.sharing import sharing_of
 from kvfill.measure.inputs.source import MAX_ROWS, too_many_rows
-from kvfill.measure.inputs.trace_table import UNKNOWN, Trace, decoding_requests
+from kvfill.measure.inputs.trace_table import UNKNOWN, Trace, arrival_times, decoding_requests
 from kvfill.measure.inputs.turns import TEXT_BLOCK_TOKENS
 
 # Of a data set, only this many are kept and tokenized. A trace is used whole.
@@ -111,7 +111,7 @@ def shared_share(trace: Trace) -> float:
     """Of the prompts' tokens, those that repeat an earlier one's start, at the trace's start."""
     work = np.cumsum(trace.requests["num_ids"][:SHARING_REQUESTS])
     start = trace.take(slice(int(np.searchsorted(work, SHARING_IDS)) + 1))
-    start = start.take(np.argsort(start.arrivals(0), kind="stable"))
+    start = start.take(np.argsort(arrival_times(start.requests, 0.0), kind="stable"))
     return float(sharing_of(start).tokens.sum() / max(1, start.requests["prompt_len"].sum()))
 
 

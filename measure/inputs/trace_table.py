@@ -57,26 +57,27 @@ class Trace:
         opens: NDArray[np.bool_] = self.requests["session"] == np.arange(len(self), dtype=np.int32)
         return opens
 
-    def arrivals(self, seconds_per_token: float) -> Floats:
-        """A turn with a delay waits for the one before it, which decodes at this pace."""
-        times: Floats = self.requests["time"].copy()
-        follows = ~np.isnan(self.requests["delay"])
-        if follows.any():
-            order = np.argsort(self.requests["session"], kind="stable")
-            follows = follows[order]
-            decoding = self.requests["output_len"][order] * seconds_per_token
-            elapsed = np.where(follows, self.requests["delay"][order] + np.roll(decoding, 1), 0)
-            elapsed = np.cumsum(elapsed)
-            opener = np.maximum.accumulate(np.where(follows, 0, np.arange(len(order))))
-            times[order] = times[order][opener] + elapsed - elapsed[opener]
-        return times
-
-    def requests_per_s(self, seconds_per_token: float = 0.0) -> float | None:
-        """One over the mean time between arrivals."""
+    def requests_per_s(self) -> float | None:
+        """One over the mean time between arrivals, if turns take no time to decode."""
         if self.time_fault or not self.has_times:
             return None
-        span = float(np.ptp(self.arrivals(seconds_per_token)))
+        span = float(np.ptp(arrival_times(self.requests, 0.0)))
         return (len(self) - 1) / span if span else None
+
+
+def arrival_times(requests: NDArray[np.void], pace: float) -> Floats:
+    """A turn with a delay waits for the one before it, of which a token takes `pace` seconds."""
+    times: Floats = requests["time"]
+    if np.isnan(requests["delay"]).all():
+        return times
+    order = np.argsort(requests["session"], kind="stable")
+    delays, decoding = requests["delay"][order], requests["output_len"][order] * pace
+    follows = ~np.isnan(delays) & (np.diff(requests["session"][order], prepend=-1) == 0)
+    elapsed = np.cumsum(np.where(follows, delays + np.roll(decoding, 1), 0))
+    opener = np.maximum.accumulate(np.where(follows, 0, np.arange(len(order))))
+    times = times.copy()
+    times[order] = times[order][opener] + elapsed - elapsed[opener]
+    return times
 
 
 def decoding_requests(trace: Trace, say: Callable[[str], object]) -> NDArray[np.bool_]:

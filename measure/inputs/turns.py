@@ -79,10 +79,8 @@ class TurnReader:
     def drop_orphans(self, chosen: Selection) -> None:
         """A turn that waits for another goes with it."""
         if self.follows.any():
-            openers = np.where(self.follows, self._previous, np.arange(len(self.follows)))
-            for _ in range(len(openers).bit_length()):
-                openers = openers[openers]
-            chosen.drop(~chosen.kept[openers], selection.OUTSIDE)
+            awaited = np.where(self.follows, self._previous, np.arange(len(self.follows)))
+            chosen.drop(~chosen.kept[sessions.roots_of(awaited)], selection.OUTSIDE)
 
     def in_order(self, rows: Ints) -> Ints:
         if self._order is None or self.labels is None:

@@ -5,7 +5,7 @@ from kvfill.measure.caveats import Kind
 
 class SizeKind(Kind):
     TOO_LONG = (
-        "The answer leaves out {share:.2%} of the trace's output tokens: in {requests}, the "
+        "The answer leaves out {share:.2%} of the trace's {work}: in {requests}, the "
         "context passes the server's --max-model-len, {longest}."
     )
     SHORT_TRACE = (
@@ -40,8 +40,8 @@ class SizeKind(Kind):
         "only {steps} steps were timed, and p{percentile:g} needs {needed}: raise --window"
     )
     FEW_FIRST_TOKENS = (
-        "The answer's trials timed {count} first tokens, and p{percentile:g} needs {needed}. So "
-        "the tail rests on the simulation more than on them."
+        "The answer's trials timed {first_tokens}, and a {statistic} needs {needed}. So that rests "
+        "on the simulation more than on them."
     )
     SLOW_PROMPTS = "Even on an idle replica, {which}."
     NO_PREFIXES = (

@@ -11,6 +11,8 @@ from kvfill.measure.sizing.headlines import slow_prompts
 from kvfill.measure.sizing.result import SizeProvenance, SizeResult, Trial
 from kvfill.measure.sizing.search import Simulator
 from kvfill.measure.sizing.traffic import Traffic
+from kvfill.measure.sizing.words import first_statistic_of
+from kvfill.text import counted
 
 COSTLY_FILL = 0.05
 # Two shares of prefix hits differ if they are this far apart.
@@ -57,9 +59,11 @@ def of_result(result: SizeResult, of_the_server: Sequence[Sequence[Caveat]]) -> 
         ms, forecast = max(pairs, key=lambda pair: abs(math.log((pair[0] or 1) / (pair[1] or 1))))
         what = "a token" if ms == last.held_ms else "the first token"
         yield SizeKind.UNSTEADY_TRIALS(ms=ms or 0, what=what, forecast=forecast or 0)
-    percentile, count = result.provenance.percentile, result.timed_first_tokens
-    if result.complete and percentile and count and count < (needed := steps_for(percentile)):
-        yield SizeKind.FEW_FIRST_TOKENS(count=count, percentile=percentile, needed=needed)
+    provenance, count = result.provenance, result.timed_first_tokens or 0
+    needed = steps_for(provenance.percentile) if provenance.percentile else 1
+    if result.replicas and provenance.max_ttft_ms and count < needed:
+        timed, statistic = counted(count, "first token"), first_statistic_of(provenance)
+        yield SizeKind.FEW_FIRST_TOKENS(first_tokens=timed, statistic=statistic, needed=needed)
     decoded = [
         Decoded(
             number,
@@ -89,7 +93,7 @@ def _of_trial(trial: Trial, provenance: SizeProvenance) -> Iterator[Caveat]:
     percentile = provenance.percentile
     if (
         percentile
-        and trial.role != "prefill"
+        and trial.limit != "first_token"
         and provenance.percentile_of == "tokens"
         and trial.timed_steps < steps_for(percentile)
     ):

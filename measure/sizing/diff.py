@@ -41,12 +41,10 @@ def diff_sizings(a: SizeResult, b: SizeResult, fail_over: float | None) -> DiffR
     change = SizeChange(**figures | (pairs.compared(a, b) if is_given else {}), over_limit=False)
     limit = math.inf if fail_over is None else fail_over / 100
     # Each is a loss, the least that it could be, and which time it is of.
-    losses: list[tuple[float, float, pairs.Time | None]] = [
-        (each.estimate, each.low, time) for time, each in _changes(change).items()
-    ]
+    losses = [(each.estimate, each.low, time) for time, each in _changes(change).items()]
     if not losses:
         loss = _loss(a, b)
-        losses = [(loss, loss, None)]
+        losses = [(loss, loss, "tpot")]
     loss, is_over = max(each[0] for each in losses), False
     for estimate, least, time in losses:
         noise = math.expm1(math.hypot(*(pairs.reach_of_starts(side, time) for side in (a, b))))

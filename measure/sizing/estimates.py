@@ -68,8 +68,10 @@ def _estimates(
         other = replace(busiest, router=router)
         needed = replicas if router == simulator.router else other.fewest(replicas, 1, most)
         estimates.by_router.append(Needed(replicas=needed, router=router))
-    for multiple in MULTIPLES:
-        needed = busiest.multiplied(multiple).fewest(round(multiple * replicas), replicas, most)
+    needed = replicas
+    for multiple in MULTIPLES:  # More traffic needs no fewer, whatever luck a pool has.
+        more = busiest.multiplied(multiple)
+        needed = needed and more.fewest(round(multiple * replicas), needed, most)
         estimates.by_traffic.append(Needed(replicas=needed, traffic_multiple=multiple))
     for factor in TARGETS:
         other = replace(busiest, slo=slo.scaled(factor))

@@ -68,7 +68,7 @@ def headlines(result: SizeResult) -> list[str]:
 
 
 def lacking_an_answer(result: SizeResult) -> str:
-    kind = "prefill " if result.provenance.role == "prefill" else ""
+    kind = "" if result.provenance.role == "both" else f"{result.provenance.role} "
     return f"no number of {kind}replicas holds this traffic: {_obstacle(result)}"
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -21,23 +21,22 @@ RUN_NOISE = 0.01
 Time: TypeAlias = Literal["tpot", "ttft"]
 
 
-def timed(result: SizeResult) -> list[Time]:
-    """What its requests are compared by."""
-    role = result.provenance.role
-    return ["tpot", "ttft"] if role == "both" else ["ttft"] if role == "prefill" else ["tpot"]
+def timed(*results: SizeResult) -> list[Time]:
+    """What all of them have timed for some one request. An output of one token has no TPOT."""
+    return [time for time in get_args(Time) if _paired(results, time).size]
 
 
-def times_of(result: SizeResult, time: Time | None = None) -> dict[str, Floats]:
+def times_of(result: SizeResult, time: Time) -> dict[str, Floats]:
     """Each request's or NaN, by the schedule that it is in."""
     runs: dict[str, list[list[float | None]]] = {}
     for trial in _repeatable(result):
-        each = trial.each_tpot_ms if (time or timed(result)[0]) == "tpot" else trial.each_ttft_ms
+        each = trial.each_tpot_ms if time == "tpot" else trial.each_ttft_ms
         runs.setdefault(trial.schedule or "", []).append(each)
     return {schedule: np.array(each, float).mean(axis=0) for schedule, each in runs.items()}
 
 
 def have_the_same_requests(one: SizeResult, other: SizeResult) -> bool:
-    return bool(times_of(one).keys() & times_of(other).keys())
+    return bool(times_of(one, "tpot").keys() & times_of(other, "tpot").keys())
 
 
 def mean_ms(result: SizeResult, time: Time) -> float | None:
@@ -49,9 +48,9 @@ def preempted_share(result: SizeResult) -> float | None:
     return max((trial.preempted_share or 0 for trial in _repeatable(result)), default=None)
 
 
-def reach_of_starts(result: SizeResult, time: Time | None = None) -> float:
+def reach_of_starts(result: SizeResult, time: Time) -> float:
     """How far another start of its engine could move it, as a logarithm."""
-    logs = np.log(_of_starts(result, time or timed(result)[0]))
+    logs = np.log(_of_starts(result, time))
     if len(logs) < 2:
         return start_reach(result.provenance.starts)
     return students_t(len(logs) - 1) * float(logs.std(ddof=1)) / math.sqrt(len(logs))
@@ -60,15 +59,17 @@ def reach_of_starts(result: SizeResult, time: Time | None = None) -> float:
 def compared(a: SizeResult, b: SizeResult) -> dict[str, Any]:
     """The fields of a `SizeChange`."""
     fields: dict[str, Any] = {"preempted_share": (preempted_share(a), preempted_share(b))}
-    for time in reversed(timed(a)):
-        before, after = _paired(a, b, time)
+    if not timed(a, b):
+        raise KVFillError("the two results have no timed request in common: give a longer --window")
+    for time in reversed(timed(a, b)):
+        before, after = _paired([a, b], time)
         fields[f"{time}_ms"] = float(before.mean()), float(after.mean())
         fields |= {f"{time}_change": change_of(a, b, time), "paired_requests": len(before)}
     return fields
 
 
 def change_of(a: SizeResult, b: SizeResult, time: Time) -> Change:
-    before, after = _paired(a, b, time)
+    before, after = _paired([a, b], time)
     logs = np.log(after / before)
     blocks = [block.mean() for block in np.array_split(logs, min(BLOCKS, len(logs)))]
     reach = MAX_REACH
@@ -98,11 +99,9 @@ def _repeatable(result: SizeResult) -> list[Trial]:
     return [trial for trial in result.plain_trials if trial.schedule]
 
 
-def _paired(a: SizeResult, b: SizeResult, time: Time) -> tuple[Floats, Floats]:
-    ours, theirs = times_of(a, time), times_of(b, time)
-    both = [schedule for schedule in ours if schedule in theirs]
-    before, after = (np.concatenate([[], *(side[key] for key in both)]) for side in (ours, theirs))
-    is_timed = (before > 0) & (after > 0)
-    if not is_timed.any():
-        raise KVFillError("the two results have no timed request in common: size them again")
-    return before[is_timed], after[is_timed]
+def _paired(results: Sequence[SizeResult], time: Time) -> Floats:
+    """A row for each result, and a column for each request that all of them timed."""
+    sides = [times_of(result, time) for result in results]
+    shared = [schedule for schedule in sides[0] if all(schedule in side for side in sides)]
+    times = np.array([np.concatenate([[], *(side[key] for key in shared)]) for side in sides])
+    return times[:, (times > 0).all(axis=0)]

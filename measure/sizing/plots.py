@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
 from kvfill.measure.results.canvas import new_axes
+from kvfill.measure.results.layout import evenly
 from kvfill.measure.sizing.result import (
     Estimates,
     Moment,
@@ -23,6 +24,8 @@ from kvfill.text import counted
 # Each unit of time, its seconds, and the longest trace that is drawn in it.
 UNITS = (("seconds", 1, 600), ("minutes", 60, 3 * 3600), ("hours", 3600, float("inf")))
 NONE = float("nan")
+# A percentile of first tokens can take dozens of trials, and a plot has no room to name them all.
+MOST_NAMED = 10
 SHORT = {"target": "slow", "first_token": "late"}
 
 
@@ -144,19 +147,18 @@ def _trials_plot(result: SizeResult, held: Held) -> Axes:
         "void" if t.void else "\n".join(SHORT.get(each, each) for each in t.failures) or "passed"
         for t in trials
     ]
-    axes.bar_label(
-        bars, outcomes, label_type="center", color="white", fontsize="small", rotation=90
-    )
+    if len(trials) <= MOST_NAMED:
+        axes.bar_label(
+            bars, outcomes, label_type="center", color="white", fontsize="small", rotation=90
+        )
     if any(forecasts):
         axes.plot([ms or NONE for ms in forecasts], "kD", ms=5, label="forecast")
     if any(of_pools) and any(trial.replicas > 1 for trial in trials):
         places = [place + 0.4 for place in range(len(trials))]
         axes.plot(places, [ms or NONE for ms in of_pools], "<", color="C1", label="the whole pool")
-    names = [
-        f"{number}\n{_pool_of(trial, str(trial.replicas))}"
-        for number, trial in enumerate(trials, 1)
-    ]
-    axes.set_xticks(range(len(trials)), names)
+    named = evenly(list(range(len(trials))), MOST_NAMED)
+    names = [f"{at + 1}\n{_pool_of(trials[at], str(trials[at].replicas))}" for at in named]
+    axes.set_xticks(named, names)
     axes.set_xlim(-1, 1.3 * len(trials) + 0.5)  # with room for the legend
     return _finished(axes, held.target_ms)
 
@@ -206,7 +208,7 @@ def _load_plot(traffic: TrafficSummary) -> Axes:
 
 def _curves_plot(result: SizeResult, curve: Curve, has_the_target: bool) -> Axes:
     axes = new_axes("seconds into the window", curve.label)
-    for number, trial in enumerate(result.trials, 1):
+    for number, trial in evenly(list(enumerate(result.trials, 1)), MOST_NAMED):
         values = [curve.value(moment) for moment in trial.moments]
         outcome = " (void)" if trial.void else "" if trial.passed else " (failed)"
         axes.plot(

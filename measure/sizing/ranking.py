@@ -147,18 +147,17 @@ def _plan(result: SizeResult) -> str:
 
 def _rank_given_pools(sizings: Sizings) -> Ranking:
     """By the time that the same requests take, against the first configuration."""
-    tried = [each for each in sizings.values() if pairs.times_of(each)]
-    ranked, notes = _comparable(sizings, tried)
-    if not ranked:
-        return Ranking(sizings, headlines=["No configuration was tried."], notes=notes)
+    ranked, notes = _comparable(sizings, [each for each in sizings.values() if pairs.timed(each)])
+    if not (ranked and pairs.timed(*ranked.values())):
+        return Ranking(sizings, headlines=["No request was timed in each of them."], notes=notes)
     first_name, first = next(iter(ranked.items()))
-    time = pairs.timed(first)[0]
+    time = pairs.timed(*ranked.values())[0]
     changes = {name: pairs.change_of(first, result, time) for name, result in ranked.items()}
     rows = placed(
         Candidate(name, 1 / (1 + change.estimate), reach, reach, ranked[name])
         for name, change in changes.items()
         for reach in [
-            math.hypot(change.high - change.estimate, pairs.reach_of_starts(ranked[name]))
+            math.hypot(change.high - change.estimate, pairs.reach_of_starts(ranked[name], time))
         ]
     )
 
@@ -204,7 +203,9 @@ def _comparable(
     for name, result in sizings.items():
         if not (usual and any(result is each for each in sized)):
             why = "its search was not finished"
-            if result.complete:
+            if result.provenance.replicas:
+                why = "its trials timed no request"
+            elif result.complete:
                 lacking = next(x for x in result.pools.values() or [result] if not x.replicas)
                 why = lacking_an_answer(lacking)
         elif not same_question(result, usual):

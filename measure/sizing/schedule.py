@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kvfill.measure.backend import Scheduled
-from kvfill.measure.inputs.arrivals import NO_TURN, awaited_turns
+from kvfill.measure.inputs.arrivals import awaited_turns
+from kvfill.measure.inputs.sessions import NO_TURN
 from kvfill.measure.inputs.sharing import SharedPrompts, Tokens, sharing_among
 from kvfill.measure.inputs.trace_table import Ints
 from kvfill.measure.inputs.workload import Workload

@@ -8,8 +8,9 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from kvfill.measure.inputs.arrivals import NO_TURN, Arrivals, awaited_turns, multiplied
+from kvfill.measure.inputs.arrivals import Arrivals, awaited_turns, multiplied
 from kvfill.measure.inputs.prefixes import Prefixes
+from kvfill.measure.inputs.sessions import NO_TURN
 from kvfill.measure.inputs.trace_table import Floats, Ints
 from kvfill.measure.sizing.config import MOST_REPLICAS
 from kvfill.measure.sizing.prefills import Prefills, prefills_of

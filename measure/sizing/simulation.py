@@ -6,8 +6,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from kvfill.measure.inputs.arrivals import NO_TURN, Arrivals, awaited_turns
+from kvfill.measure.inputs.arrivals import Arrivals, awaited_turns
 from kvfill.measure.inputs.prefixes import Prefixes
+from kvfill.measure.inputs.sessions import NO_TURN
 from kvfill.measure.inputs.trace_table import Floats, Ints
 from kvfill.measure.sizing.event_loop import run_events
 from kvfill.measure.sizing.first_tokens import tally_first_tokens

@@ -11,8 +11,9 @@ import numpy as np
 from kvfill.errors import KVFillError
 from kvfill.measure.caveats import Caveat
 from kvfill.measure.inputs import arrivals as timing
-from kvfill.measure.inputs.arrivals import NO_TURN, Arrivals
+from kvfill.measure.inputs.arrivals import Arrivals
 from kvfill.measure.inputs.prefixes import Prefixes
+from kvfill.measure.inputs.sessions import NO_TURN, previous_turns
 from kvfill.measure.inputs.sharing import with_turns
 from kvfill.measure.inputs.trace_table import Floats, Trace
 from kvfill.measure.sizing.caveats import SizeKind
@@ -79,7 +80,9 @@ class Traffic:
         self.first_token = None if is_decode else (config.max_ttft_ms or 0) / 1000
         self.caveats: list[Caveat] = []
         self._repeats = False
-        arrivals = self._fitted(log.arrivals, max_model_len) if max_model_len else log.arrivals
+        arrivals = log.arrivals
+        if max_model_len:
+            arrivals = self._fitted(arrivals, max_model_len, config.role == "prefill")
         self._longest_life = float(arrivals["output_len"].max()) * self.pace
         # The first window begins at `start`, and its rates are those of `seconds` from there.
         self.start = 0.0 if config.rate else float(arrivals["time"][0])
@@ -146,7 +149,7 @@ class Traffic:
     def _first_at(self, time: float) -> int:
         return bisect.bisect_left(self.arrivals["time"], time)  # numpy would copy the column.
 
-    def _fitted(self, arrivals: Arrivals, max_model_len: int) -> Arrivals:
+    def _fitted(self, arrivals: Arrivals, max_model_len: int, only_prefills: bool) -> Arrivals:
         outputs = arrivals["output_len"]
         fitted = np.minimum(outputs, (max_model_len - arrivals["prompt_len"]).clip(0))
         if not (fitted > (outputs > 1)).any():
@@ -155,9 +158,12 @@ class Traffic:
                 f"--max-model-len, {max_model_len}"
             )
         if cut := int(np.count_nonzero(fitted < outputs)):
-            lost, requests = 1 - fitted.sum() / outputs.sum(), counted(cut, "request")
+            work = "prompt tokens" if only_prefills else "output tokens"
+            weights = arrivals["prompt_len"] if only_prefills else 1
+            lost = 1 - (fitted * weights).sum() / (outputs * weights).sum()
+            requests = counted(cut, "request")
             self.caveats.append(
-                SizeKind.TOO_LONG(share=lost, requests=requests, longest=max_model_len)
+                SizeKind.TOO_LONG(share=lost, work=work, requests=requests, longest=max_model_len)
             )
         outputs[:] = fitted
         return _decoding(arrivals)
@@ -206,7 +212,7 @@ def _decoding(arrivals: Arrivals) -> Arrivals:
     if not decodes.all():
         arrivals = arrivals[decodes]
     if not np.isnan(arrivals["delay"]).all():
-        arrivals["delay"][timing.previous_turns(arrivals) == NO_TURN] = np.nan
+        arrivals["delay"][previous_turns(arrivals["session"]) == NO_TURN] = np.nan
     return arrivals
 
 

@@ -25,7 +25,6 @@ TOLERANCE = 0.05
 # A queue multiplies any error, so the mean time to the first token may be so many times as far off.
 FIRST_TOKEN_SLACK = 2
 COUNTS = ("requests", "queued", "preemptions", "refused", "first_tokens", "slow_first_tokens")
-TIMES = ("times", "total_s", "slow_times")
 
 
 class Setting(NamedTuple):
@@ -156,10 +155,11 @@ def _with_share(pool: Tallies, forecast: Tallies, measured: Tallies) -> Tallies:
     # A trial also times the requests that it cuts off, so its times are not just a part of the
     # pool's. Only its error for each of them carries over.
     expected, timed = forecast["times"][0], measured["times"][0]
-    for name in TIMES if timed else ():
-        if expected:
+    if expected and timed:
+        for name in ("total_s", "slow_times"):
             error = measured[name] / timed - forecast[name] / expected
             tally[name] += min(expected, pool["times"][0]) * error
-        else:
+    elif timed:
+        for name in ("times", "total_s", "slow_times"):
             tally[name] += measured[name]
     return tally

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta, timezone
 import numpy as np
 import pytest
 
+from kvfill.measure.inputs.trace_table import arrival_times
 from tests.support.logs import LOGS, NOW, calls, check, figures, refusal, trace_of, write_log
 
 
@@ -179,8 +180,8 @@ def test_a_period_that_cannot_be_used_says_why(write):
 def test_a_turn_follows_the_last_ones_end_by_its_wait_in_any_order_of_rows(tmp_path):
     header, *rows = (LOGS / "prefix-len.csv").read_text().splitlines()
     (path := tmp_path / "t.csv").write_text("\n".join([header, *rows[::-1]]))
-    assert sorted(trace_of(path).arrivals(0.01)) == pytest.approx([0, 1, 4, 5, 8, 9])
-    assert trace_of(path, since=0.5).arrivals(0.01) == pytest.approx([0, 4, 8])
+    assert sorted(arrival_times(trace_of(path).requests, 0.01)) == pytest.approx([0, 1, 4, 5, 8, 9])
+    assert arrival_times(trace_of(path, since=0.5).requests, 0.01) == pytest.approx([0, 4, 8])
 
 
 def test_a_session_goes_with_the_turn_that_it_waits_for(write):

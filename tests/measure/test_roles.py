@@ -197,6 +197,19 @@ def test_a_prompt_that_is_too_slow_on_an_idle_replica_is_named(size):
     assert (result.replicas, "slow_prompts" in kinds(result)) == (1, True)
 
 
+def test_a_prefill_pool_says_what_share_of_the_prompt_tokens_is_too_long(size):
+    trace = [(0, 500, 9), (1, 3000, 9), (2, 500, 9)]
+    result = size(ScheduledPool(max_model_len=1000), trace, None, max_ttft_ms=200, role="prefill")
+    assert "leaves out 75.00% of the trace's prompt tokens" in result.warnings[0]
+
+
+def test_a_pool_that_holds_with_no_first_token_timed_says_so(size):
+    """The one request is in flight in every window but its first."""
+    result = size(ScheduledPool(), [(0, 20, 400)], 100, 1, max_ttft_ms=200, replicas=1)
+    assert (result.replicas, result.timed_first_tokens) == (1, None)
+    assert "few_first_tokens" in kinds(result)
+
+
 def test_more_stretches_are_tried_until_the_tail_has_enough_requests(size):
     trace = steady(10, 60, 200, 2)
     result = size(ScheduledPool(), trace, None, max_ttft_ms=200, role="prefill", percentile=99)

@@ -7,6 +7,7 @@ import pytest
 
 from kvfill import measure
 from kvfill.cli.main import main
+from kvfill.measure.results.saving import to_json
 from kvfill.measure.sizing.plots import plots_of
 from tests.support.pools import VirtualPool, steady, write_trace
 
@@ -23,10 +24,10 @@ def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, ms, more in [("quick", 1, {}), ("slow", 2, {}), ("lax", 1, {"max_tpot_ms": 25})]:
             result = VirtualPool(ms_per_request=ms).size(patch, trace, **usual | more)
-            (folder / f"{name}.json").write_text(result.model_dump_json())
+            (folder / f"{name}.json").write_text(to_json(result))
         write_trace(trace, steady(17, 12, 1000, 50))
         result = VirtualPool(ms_per_request=1).size(patch, trace, **usual)
-        (folder / "long.json").write_text(result.model_dump_json())
+        (folder / "long.json").write_text(to_json(result))
     return folder
 
 
@@ -112,7 +113,7 @@ def test_a_given_pool_is_compared_request_by_request(run, folder, monkeypatch):
     for name, factor, replicas in [("a", 1, 2), ("b", 1.03, 2), ("c", 1.3, 2), ("d", 1, 3)]:
         pool = VirtualPool(step_ms=10 * factor)
         result = pool.size(monkeypatch, trace, max_tpot_ms=20, window=10, replicas=replicas)
-        (folder / f"{name}.json").write_text(result.model_dump_json())
+        (folder / f"{name}.json").write_text(to_json(result))
     same, slower = (measure.diff(folder / "a.json", folder / f"{x}.json").sizing for x in "ab")
     assert (same.tpot_change.measurable, slower.tpot_change.measurable) == (False, True)
     assert (slower.tpot_change.estimate, slower.paired_requests > 80) == (pytest.approx(0.03), True)
@@ -125,7 +126,7 @@ def test_a_sizing_of_the_last_release_prints_and_compares_with_a_new_one(run, fo
     old = measure.load(RELEASED / "size.json")
     settings = old.provenance.model_dump(include={"max_tpot_ms", "percentile", "window", "rate"})
     new = VirtualPool().size(monkeypatch, RELEASED / "trace.jsonl", **settings)
-    (folder / "new.json").write_text(new.model_dump_json())
+    (folder / "new.json").write_text(to_json(new))
     code, shown = run("report", RELEASED / "size.json", "--html", "old.html")
     assert (code, "in the busiest" in run("report", RELEASED / "size.json")[1]) == (0, True), shown
     assert measure.diff(old, folder / "new.json").sizing.replicas == (old.replicas, new.replicas)

@@ -17,6 +17,7 @@ from kvfill.measure.inputs.files import read_prompt_file
 from kvfill.measure.inputs.sharing import SharedPrompts, sharing_of
 from kvfill.measure.inputs.steady_mix import read_requests
 from kvfill.measure.inputs.trace import read_trace
+from kvfill.measure.inputs.trace_table import arrival_times
 from kvfill.measure.prompt_options import PromptOptions
 
 DATA = Path(__file__).parents[1] / "data/prompts"
@@ -208,7 +209,7 @@ def test_mistakes_are_named(content, options, message, write):
 def test_a_turn_comes_its_delay_after_the_one_before_has_decoded():
     trace = trace_in(DATA / "session-increments.jsonl")
     assert trace.requests["prompt_len"][8:11].tolist() == [600, 840, 1080]
-    assert trace.arrivals(0.01)[7:11] == pytest.approx([16.8, 0.7, 3.1, 5.5])
+    assert arrival_times(trace.requests, 0.01)[7:11] == pytest.approx([16.8, 0.7, 3.1, 5.5])
     assert sharing_of(trace).tokens[8:11].tolist() == [0, 600, 840]
 
 
