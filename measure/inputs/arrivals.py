@@ -73,11 +73,18 @@ def period_of(arrivals: Arrivals) -> float:
     return float(np.ptp(times)) * len(times) / max(1, len(times) - 1)
 
 
-def rescaled(arrivals: Arrivals, rate: float, pace: float) -> tuple[Arrivals, float]:
-    """With all times closer or further apart, and the seconds that they then stand for."""
-    times, period = arrivals["time"], len(arrivals) / rate
-    times -= times[0]
-    times *= period / period_of(arrivals)
+def rescaled(
+    arrivals: Arrivals, earlier: Arrivals, rate: float, pace: float
+) -> tuple[Arrivals, float]:
+    """With all times closer or further apart, and the seconds that they then stand for.
+
+    The times of those that came `earlier` change with them, and do not count for the rate.
+    """
+    first, period = arrivals["time"][0], len(arrivals) / rate
+    factor = period / period_of(arrivals)
+    for times in (earlier["time"], arrivals["time"]):
+        times -= first
+        times *= factor
     return in_order(arrivals, pace), period
 
 

@@ -96,10 +96,11 @@ def set_back_at(times: Floats) -> int | None:
     return int(back[0]) + 1 if times[back[0]] // HOUR % 24 < NIGHT_HOURS else None
 
 
-def outside_period(times: LogClock, seconds: Floats, options: PromptOptions) -> Bools:
+def period_in(options: PromptOptions, times: LogClock) -> tuple[float, float]:
+    """On the log's own clock."""
     since = -np.inf if options.since is None else _moment("--since", str(options.since), times)
     until = np.inf if options.until is None else _moment("--until", str(options.until), times)
-    return (seconds < since) | (seconds >= until)
+    return since, until
 
 
 def moment_in_words(seconds: float, times: LogClock) -> str:

@@ -44,8 +44,10 @@ DIGITS = re.compile(r"-?\d[\d.,' \xa0]*(e\+?\d+)?", re.IGNORECASE)
 class PromptFile:
     """It can be read once, through one of `rows`, `prompts` and `texts`."""
 
-    def __init__(self, path: Path, options: PromptOptions, count: int | None) -> None:
-        self.path, self.options, self.count = path, options, count
+    def __init__(
+        self, path: Path, options: PromptOptions, count: int | None, warm_up: float
+    ) -> None:
+        self.path, self.options, self.count, self.warm_up = path, options, count, warm_up
         self._formats: dict[Format, None] = {}
         self._files: dict[Path, Format | None] = {path: options.prompt_format}
         self._other_files: list[Path] = []
@@ -142,7 +144,7 @@ class PromptFile:
     def _in_period(self, rows: Rows) -> Rows:
         columns = Columns(self.options)
         columns.add(rows)
-        chosen = chosen_by_period(columns, self.options, self.path)
+        chosen = chosen_by_period(columns, self.options, self.path, self.warm_up)
         self.left_out.extend(chosen.left_out)
         return rows.take(chosen.kept)
 
@@ -161,13 +163,16 @@ class PromptFile:
 
 
 def read_prompt_file(
-    path: Path, options: PromptOptions | None = None, count: int | None = None
+    path: Path, options: PromptOptions | None = None, count: int | None = None, warm_up: float = 0.0
 ) -> PromptFile:
     """Its start is read at once, so that a mistake shows before a model is loaded.
 
     `count` is the most that will be taken. With one, a file over the limit of size can be used.
+    Without one, `warm_up` seconds before --since are read too.
     """
-    return PromptFile(path.expanduser(), options or PromptOptions(), count)
+    return PromptFile(
+        path.expanduser(), options or PromptOptions(), count, 0.0 if count else warm_up
+    )
 
 
 def _pieces(source: Source) -> Iterator[Rows]:

@@ -38,6 +38,7 @@ class LogArrivals:
         self._options, self._path = options, path
         self._times: LogClock | None = None
         self._latencies: Floats | None = None
+        self._since = -np.inf
         self.fault: str | None = None
         self.period: str | None = None
         self._tick, self._is_end, self.words = 0.0, False, ""
@@ -65,11 +66,13 @@ class LogArrivals:
             raise KVFillError(f"the times of {self._path} cannot be used: {fault}")
         self._times, self.fault = None, self.fault or fault
 
-    def choose_period(self) -> None:
+    def choose_period(self, warm_up: float) -> None:
+        """So many seconds before it are kept too."""
         if self._times and self._options.has_period and self._chosen.kept.any():
             arrived = self._times.seconds - self._waits()
             self.period = self._period_of(arrived, self._times)
-            outside = clock_faults.outside_period(self._times, arrived, self._options)
+            self._since, until = clock_faults.period_in(self._options, self._times)
+            outside = (arrived < self._since - warm_up) | (arrived >= until)
             self._chosen.drop(outside, selection.OUTSIDE)
 
     def mend_clock(self, lengths: Lengths, labels: Ints | None, follows: Bools) -> None:
@@ -98,7 +101,7 @@ class LogArrivals:
             )
 
     def fill(self, requests: NDArray[np.void], rows: Ints) -> datetime | None:
-        """Sets their times, from 0. It returns the date of that, if the log has dates."""
+        """Sets their times, from the period's first. It returns that one's date, if it has any."""
         times, requests["time"] = self._times, np.nan
         if not times or not len(rows):
             return None
@@ -106,7 +109,9 @@ class LogArrivals:
             times.seconds -= self._waits()
         requests["time"] = times.seconds[rows]
         self.period = self._period_of(requests["time"], times)
-        first = np.nanmin(requests["time"])
+        first = requests["time"].min(where=requests["time"] >= self._since, initial=np.inf)
+        if first == np.inf:
+            raise KVFillError(f"no request of {self._path} is between --since and --until")
         requests["time"] -= first
         return date_at(first, times.zone) if times.is_dated else None
 

@@ -41,10 +41,12 @@ def mapped(
     text_field: str | None,
     most: int | None,
     is_whole: bool = True,
+    warm_up: float = 0.0,
 ) -> MappedFile:
     """Of the first `most` requests, or of all. `text_field` is where a file's prompts were.
 
     Of a sample, which is not whole, each row stays as it is, for its neighbours are missing.
+    Those of the `warm_up` seconds before --since get times below zero.
     """
     shape, chosen = shape_of(columns.names), Selection(columns)
     is_text = TEXT_LENGTH in columns.names
@@ -64,7 +66,7 @@ def mapped(
     turns = TurnReader(columns, shape, chosen.kept, options, path)
     if is_whole:
         turns.read_waits(arrivals, inputs, outputs)
-        arrivals.choose_period()
+        arrivals.choose_period(warm_up)
         turns.drop_orphans(chosen)
         arrivals.mend_clock((inputs, outputs), turns.labels, turns.follows)
     elif turns.labels is not None and columns.find("delay~ message_mode"):
@@ -109,11 +111,13 @@ def mapped(
     )
 
 
-def chosen_by_period(columns: Columns, options: PromptOptions, path: Path) -> Selection:
+def chosen_by_period(
+    columns: Columns, options: PromptOptions, path: Path, warm_up: float
+) -> Selection:
     """For prompts, which are read one batch at a time."""
     chosen, unknown = Selection(columns), np.full(columns.size, np.nan)
     shape = shape_of(columns.names)
-    LogArrivals(columns, shape, chosen, (unknown, unknown), options, path).choose_period()
+    LogArrivals(columns, shape, chosen, (unknown, unknown), options, path).choose_period(warm_up)
     return chosen
 
 

@@ -1,6 +1,7 @@
 """The one way from a file to a trace: its rows, their columns, and the table of requests."""
 
 import itertools
+import math
 import random
 import zlib
 from array import array
@@ -57,9 +58,10 @@ def read_trace(
         columns = Columns(file.options)
         for rows in batches:
             columns.add(_with_lengths(rows, file, tokenize, sample))
-        # The period was chosen before any text was tokenized.
-        options = file.options.model_copy(update={"since": None, "until": None})
-        found = mapped(columns, options, file.path, file.text_field, None, sample is None)
+        # The period was chosen before any text was tokenized, so only its start is still of use.
+        since = file.options.since if file.warm_up else None
+        options = file.options.model_copy(update={"since": since, "until": None})
+        found = mapped(columns, options, file.path, file.text_field, None, sample is None, math.inf)
     found.left_out.extend(file.left_out)
     say(file.summary(total or len(found.trace), found.fields_used))
     if found.left_out.counts:
@@ -99,10 +101,12 @@ def read_requests_of(
             f"{trace.name} has no output lengths: name their field with --output-field, or give "
             "one for all with --output-len"
         )
+    if early := int(np.count_nonzero(times < 0)):
+        say(f"Of those, {early:,} came shortly before --since, and only warm the pool up.")
     least, which = (1, "first") if times_first_tokens else (2, "second")
-    if not (decoding_requests(trace, say) & (outputs >= least)).any():
+    if not (decoding_requests(trace, say) & (outputs >= least) & ~(times < 0)).any():
         raise KVFillError(f"no request of {trace.name} has a {which} output token to time")
-    if len(trace) > 1 and not rate and not (trace.opens_a_session & (times > 0)).any():
+    if len(trace) > 1 and not rate and not (trace.opens_a_session & (times != 0)).any():
         say("All of its sessions begin at the same moment. --rate would spread them out.")
     return trace
 
@@ -130,7 +134,7 @@ def _mapped_counts(file: PromptFile) -> MappedFile:
         columns.add(rows)
         if columns.size > MAX_ROWS:
             raise too_many_rows(file.path)
-    return mapped(columns, file.options, file.path, None, file.count)
+    return mapped(columns, file.options, file.path, None, file.count, warm_up=file.warm_up)
 
 
 def _text_only(file: PromptFile) -> Iterator[Rows]:

@@ -19,7 +19,7 @@ REQUEST = np.dtype(
     [
         ("prompt_len", np.int64),  # its whole context on arrival
         ("output_len", np.int64),
-        ("time", np.float64),  # in seconds; NaN if the file gives none
+        ("time", np.float64),  # in seconds; NaN if the file gives none, and below 0 in a warm-up
         ("delay", np.float64),  # NaN unless it comes this long after its session's previous turn
         ("session", np.int32),  # the index of its first turn, which may be itself
         ("scope", np.int32),  # Equal block IDs mean equal tokens only within one.

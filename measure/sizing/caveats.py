@@ -51,7 +51,7 @@ class SizeKind(Kind):
     COLD_START = (
         "The hardest window lies at the trace's beginning, where the prefix caches are empty: it "
         "has {cold:.0%} of hits, and the later trace {warm:.0%}. A pool that has been running may "
-        "need fewer replicas."
+        "need fewer replicas. To size that one, give --since a time some minutes into the trace."
     )
     HYBRID_CACHE = (
         "This model has windowed or recurrent layers. The warm cache has their state wherever a "

@@ -38,7 +38,7 @@ def of_the_simulation(
         return
     if not prefill.rules.has_only_full_attention:
         yield SizeKind.HYBRID_CACHE()
-    if replicas > 1 and start < traffic.start + traffic.window:
+    if replicas > 1 and not traffic.has_a_past and start < traffic.start + traffic.window:
         stop, prefills = start + traffic.window, simulator.prefills(replicas)
         cold, warm = prefills.hit_rate(start, stop), prefills.hit_rate(stop)
         if warm > cold + HIT_RATES_APART:

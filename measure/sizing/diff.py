@@ -20,7 +20,7 @@ from kvfill.measure.sizing.words import limit_in_a_table, money
 
 FIGURES = (
     *("replicas", "devices", "requests_per_s_per_replica", "cost_per_million_tokens"),
-    *("prefix_hit_rate", "decided_by"),
+    "prefix_hit_rate",
 )
 
 
@@ -37,16 +37,15 @@ def diff_sizings(a: SizeResult, b: SizeResult, fail_over: float | None) -> DiffR
         side = "A has no number of replicas" if b.complete else "B is not complete"
         raise KVFillError(f"{side}, so B cannot pass: size it again")
     figures: dict[str, Any] = {name: (getattr(a, name), getattr(b, name)) for name in FIGURES}
+    figures["decided_by"] = a.deciding_limits, b.deciding_limits
     figures["ttft_ms"] = tuple(side.ttft_ms and side.ttft_ms.mean for side in (a, b))
     change = SizeChange(**figures | (pairs.compared(a, b) if is_given else {}), over_limit=False)
     limit = math.inf if fail_over is None else fail_over / 100
-    # Each is a loss, the least that it could be, and which time it is of.
-    losses = [(each.estimate, each.low, time) for time, each in _changes(change).items()]
-    if not losses:
-        loss = _loss(a, b)
-        losses = [(loss, loss, "tpot")]
-    loss, is_over = max(each[0] for each in losses), False
-    for estimate, least, time in losses:
+    # For each time: the loss, and the least and the most that it could be.
+    losses = {time: (x.estimate, x.low, x.high) for time, x in _changes(change).items()}
+    losses = losses or {"tpot": (_loss(a, b),) * 3}
+    (loss, _, most), is_over = map(max, zip(*losses.values(), strict=True)), False
+    for time, (estimate, least, _) in losses.items():
         noise = math.expm1(math.hypot(*(pairs.reach_of_starts(side, time) for side in (a, b))))
         is_over |= estimate > limit and least > noise
     result = DiffResult(
@@ -55,11 +54,14 @@ def diff_sizings(a: SizeResult, b: SizeResult, fail_over: float | None) -> DiffR
         provenance=differing([a.provenance, b.provenance]),
         fail_over=fail_over,
         failed=is_over,
-        passed=fail_over is not None and loss <= limit,
+        passed=fail_over is not None and most <= limit,
     ).with_caveats(caveats_of_both(a, b))
     if loss > limit and not is_over:
         doubt = f"B loses by {loss:.1%}, which one start of an engine can against another"
         raise Undecided(f"{doubt}: size both with --starts 3", result)
+    if most > limit and not is_over:
+        doubt = f"the noise could hide a loss of up to {most:.1%}"
+        raise Undecided(f"{doubt}: size both with a longer --window", result)
     return result
 
 

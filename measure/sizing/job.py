@@ -18,7 +18,7 @@ from kvfill.measure.sizing.config import SizeConfig
 from kvfill.measure.sizing.result import PoolRole, SizeProvenance, SizeResult
 from kvfill.measure.sizing.sizer import Sizer
 from kvfill.measure.sizing.split import split_of
-from kvfill.measure.sizing.traffic import Traffic, log_of
+from kvfill.measure.sizing.traffic import CACHE_WARM_UP, Traffic, log_of
 from kvfill.measure.sizing.words import traffic_in_words
 
 SETTINGS = {
@@ -60,7 +60,7 @@ def _sizers_of(config: SizeConfig, on_progress: OnProgress) -> Iterator[dict[Poo
     def say(message: str) -> None:
         on_progress(Progress(message))
 
-    file = read_prompt_file(Path(config.prompts), config, config.count)
+    file = read_prompt_file(Path(config.prompts), config, config.count, CACHE_WARM_UP)
     # A trace needs no tokenizer, so its faults show before vLLM is imported or a server is asked.
     deployment = None if file.is_trace else deployment_of(config, on_progress, for_traffic=True)
     tokenize, configs = deployment.tokenize if deployment else None, config.of_pools()

@@ -219,11 +219,6 @@ def _comparable(
     return ranked, notes
 
 
-def _decided_by(result: SizeResult) -> str | None:
-    limits = (limit_in_a_table(pool.decided_by) for pool in result.pools.values() or [result])
-    return ", ".join(filter(None, limits)) or None
-
-
 def _money(amount: float | None) -> str | None:
     return money(amount) if amount else None
 
@@ -236,7 +231,7 @@ COLUMNS: list[Column[Candidate[SizeResult]]] = [
     Column("requests/s a replica", "", lambda row: row.item.requests_per_s_per_replica),
     Column("TTFT p50 ms", "", lambda row: row.item.ttft_ms.p50 if row.item.ttft_ms else None),
     Column("hits", "", lambda row: share(row.item.prefix_hit_rate)),
-    Column("decided by", "", lambda row: _decided_by(row.item)),
+    Column("decided by", "", lambda row: limit_in_a_table(row.item.deciding_limits)),
     Column("holds", "", lambda row: f"x{row.item.headroom or 1:.3g}"),
     Column("cost an hour", "", lambda row: _money(row.item.cost_per_hour)),
     Column("cost a million", "", lambda row: _money(row.item.cost_per_million_tokens)),

@@ -234,6 +234,12 @@ class SizeResult(Measured):
     provenance: SizeProvenance
 
     @property
+    def deciding_limits(self) -> str | None:
+        """Of each pool."""
+        limits = (pool.decided_by for pool in self.pools.values() or [self])
+        return ", ".join(filter(None, limits)) or None
+
+    @property
     def plain_trials(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.is_plain]
 

@@ -142,7 +142,10 @@ class Simulator:
         strain = self._strain_of_each(simulated, arrivals, limit, start)
         if skipped and place >= np.count_nonzero(strain):
             return None
-        rows = np.flatnonzero(progress["replica"] == np.lexsort((states["excess"], strain))[~place])
+        # Where none is strained, one that has a request at all.
+        is_used = np.isin(np.arange(replicas), progress["replica"])
+        order = np.lexsort((is_used, states["excess"], strain))
+        rows = np.flatnonzero(progress["replica"] == order[~place])
         rows = rows[np.argsort(progress["arrived"][rows], kind="stable")]
         share, places = arrivals[rows], np.full(len(arrivals) + 1, NO_TURN)
         share["time"], places[rows] = progress["arrived"][rows], np.arange(len(rows))

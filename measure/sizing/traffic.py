@@ -80,15 +80,21 @@ class Traffic:
         self.first_token = None if is_decode else (config.max_ttft_ms or 0) / 1000
         self.caveats: list[Caveat] = []
         self._repeats = False
-        arrivals = log.arrivals
+        # The requests from before the period warm the pool up, unless earlier laps do.
+        first = bisect.bisect_left(log.arrivals["time"], 0)
+        self._earlier, arrivals = log.arrivals[:first], log.arrivals[first:]
         if max_model_len:
             arrivals = self._fitted(arrivals, max_model_len, config.role == "prefill")
+            lengths = self._earlier["prompt_len"] + self._earlier["output_len"]
+            self._earlier = self._earlier[lengths <= max_model_len]
         self._longest_life = float(arrivals["output_len"].max()) * self.pace
         # The first window begins at `start`, and its rates are those of `seconds` from there.
         self.start = 0.0 if config.rate else float(arrivals["time"][0])
-        self.arrivals, self.seconds = (
+        arrivals, self.seconds = (
             self._at_rate(arrivals, config.rate) if config.rate else self._as_logged(arrivals)
         )
+        self.has_a_past = len(self._earlier) > 0
+        self.arrivals = np.concatenate([self._earlier, arrivals]) if self.has_a_past else arrivals
         summary = summary_of(self.arrivals, self.pace, self.window, self.start, self.seconds)
         self.summary = summary.model_copy(
             update={"began_at": log.began_at, "repeats": self._repeats}
@@ -173,7 +179,7 @@ class Traffic:
             seconds = max(POISSON_WINDOWS * self.window, self._longest_life)
             arrivals, period = timing.poisson(arrivals, rate, seconds)
         else:
-            arrivals, period = timing.rescaled(arrivals, rate, self.pace)
+            arrivals, period = timing.rescaled(arrivals, self._earlier, rate, self.pace)
             is_whole = arrivals["time"][-1] < period and period >= self.window
             if is_whole and not self._is_short(arrivals, period):
                 return arrivals, period
@@ -185,7 +191,7 @@ class Traffic:
         tick = _rounded_to(arrivals["time"][:PART_REQUESTS])
         if tick:
             self.caveats.append(SizeKind.COARSE_TIMES(seconds=tick))
-        if period >= BURST_SECONDS and self._is_short(arrivals, period):
+        if period >= BURST_SECONDS and self._is_short(arrivals, period) and not len(self._earlier):
             self._repeats = not timing.sessions_begin_together(arrivals)
         if self._repeats:
             return self._looped(arrivals, period, period), period
@@ -202,7 +208,7 @@ class Traffic:
 
     def _looped(self, arrivals: Arrivals, period: float, seconds: float) -> Arrivals:
         """Earlier laps fill the pool, so that it is full when the first window begins."""
-        sessions = _longest_run_of_turns(arrivals)
+        self._earlier, sessions = arrivals[:0], _longest_run_of_turns(arrivals)
         warm_up = 2 * self._longest_life + min(sessions, LONGEST_WARM_UP_OF_SESSIONS)
         return timing.looped(arrivals, period, self.start - warm_up, self.start + seconds)
 

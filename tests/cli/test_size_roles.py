@@ -43,7 +43,7 @@ def test_replicas_that_do_both_are_set_against_a_split_deployment(run):
     code, out = run("report o/role=split.json")
     assert (code, "Prefill pool. What decides" in out, "TTFT mean ms" in out) == (0, True, True)
     change = diff("o/role=both.json", "o/role=split.json", 0).sizing
-    assert (change.devices, change.decided_by[0]) == ((3, 3), "time")
+    assert (change.devices, change.decided_by) == ((3, 3), ("time", "first_token, time"))
     assert change.ttft_ms[1] == pytest.approx(120, rel=0.01)
 
 

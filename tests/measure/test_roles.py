@@ -210,6 +210,41 @@ def test_a_pool_that_holds_with_no_first_token_timed_says_so(size):
     assert "few_first_tokens" in kinds(result)
 
 
+def test_a_trial_goes_to_a_replica_that_has_requests(size):
+    """No token is decoded, so none is harder than another."""
+    settings = {"max_ttft_ms": 200, "replicas": 5, "router": "round-robin"}
+    result = size(ScheduledPool(), [(0, 100, 1)], **settings)
+    assert [trial.requests for trial in result.trials] == [1]
+
+
+def sessions_under_way(as_text=False):
+    """Ten long sessions, each with a turn every 2 s. Cold, a turn takes 420 ms, and warm 15."""
+    for turn, session in itertools.product(range(20), range(10)):
+        length = 4000 + 16 * turn
+        prompt = chr(ord("a") + session) * length
+        yield {"time_s": 2 * turn + session / 5, "output_length": 4, "session_id": session} | (
+            {"prompt": prompt} if as_text else {"input_length": length}
+        )
+
+
+@pytest.mark.parametrize(("as_text", "rate"), [(False, None), (True, None), (False, 6)])
+def test_the_requests_before_a_period_warm_its_caches(as_text, rate, size):
+    settings = {"max_ttft_ms": 100, "role": "prefill", "rate": rate}
+    result = size(ScheduledPool(), sessions_under_way(as_text), None, since=20, **settings)
+    assert (result.replicas, result.traffic.requests) == (1, 100)
+    assert result.traffic.requests_per_s == pytest.approx(rate or 5)
+    assert result.prefix_hit_rate > 0.99
+
+
+def test_a_cold_beginning_that_decides_says_how_to_leave_it_out(size):
+    settings = {"max_ttft_ms": 500, "role": "prefill", "router": "session-hash"}
+    result = size(ScheduledPool(), sessions_under_way(), None, **settings)
+    (caveat,) = (each for each in result.caveats if each.kind == "cold_start")
+    assert (result.replicas > 1, "--since" in caveat.message) == (True, True)
+    with pytest.raises(KVFillError, match="is between --since and --until"):
+        size(ScheduledPool(), sessions_under_way(), None, since=100, **settings)
+
+
 def test_more_stretches_are_tried_until_the_tail_has_enough_requests(size):
     trace = steady(10, 60, 200, 2)
     result = size(ScheduledPool(), trace, None, max_ttft_ms=200, role="prefill", percentile=99)

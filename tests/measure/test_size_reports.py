@@ -120,6 +120,8 @@ def test_a_given_pool_is_compared_request_by_request(run, folder, monkeypatch):
     assert "B is slower: over the same" in run("diff", "a.json", "b.json")[1]
     codes = [run("diff", "a.json", f"{x}.json", "--fail-over", 2)[0] for x in "abcd"]
     assert codes == [0, 1, 3, 1]
+    # B is 3% slower, and its interval reaches 4%.
+    assert [run("diff", "a.json", "b.json", "--fail-over", x)[0] for x in (3.5, 5)] == [1, 0]
 
 
 def test_a_sizing_of_the_last_release_prints_and_compares_with_a_new_one(run, folder, monkeypatch):
