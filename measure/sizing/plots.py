@@ -158,7 +158,7 @@ def _trials_plot(result: SizeResult, held: Held) -> Axes:
         axes.plot(places, [ms or NONE for ms in of_pools], "<", color="C1", label="the whole pool")
     named = evenly(list(range(len(trials))), MOST_NAMED)
     names = [f"{at + 1}\n{_pool_of(trials[at], str(trials[at].replicas))}" for at in named]
-    axes.set_xticks(named, names)
+    axes.set_xticks(named, [name.replace(", ", "\n") for name in names])
     axes.set_xlim(-1, 1.3 * len(trials) + 0.5)  # with room for the legend
     return _finished(axes, held.target_ms)
 

@@ -53,8 +53,8 @@ def calibrate_prefill(
     extra = np.array([(added(past + size, size) - chunks[size]) / size for past in pasts])
     extra = np.minimum.accumulate(extra[::-1])[::-1].clip(0)  # Whatever disturbs a step slows it.
     slope = extra[-1] / pasts[-1] if pasts else 0.0
-    contexts = np.array([0, *(past + size / 2 for past in pasts), longest + 1])
-    by_context = np.array([0, *(extra + slope * size / 2), 0])
+    contexts = np.array([0, *(past + size / 2 for past in pasts), longest + 1], float)
+    by_context = np.array([0, *(extra + slope * size / 2), 0], float)
     by_context[-1] = by_context[-2] + slope * (contexts[-1] - contexts[-2])
 
     sizes, by_size = np.array([(0, 0), *chunks.items()]).T

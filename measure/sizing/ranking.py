@@ -97,6 +97,8 @@ def rank_sizings(sizings: Sizings, max_tpot_ms: float | None = None) -> Ranking:
     if not wholes:
         return Ranking(sizings, list(best.values()), headlines=notes)
     ranking = rank(wholes)
+    if not ranking.winners:
+        ranking = replace(ranking, headlines=["No whole deployment was sized."])
     winners = [name for winner in ranking.winners for name in names.get(winner, [winner])]
     return replace(ranking, results=sizings, winners=winners, notes=[*notes, *ranking.notes])
 
@@ -210,7 +212,10 @@ def _comparable(
                 why = lacking_an_answer(lacking)
         elif not same_question(result, usual):
             why = "it was sized for other traffic, or under another target"
-        elif not result.devices and any(each.devices for each in sized):
+            if result.provenance.replicas:
+                outcome = "holds" if result.replicas else "fails"
+                why = f"its pool {outcome}, but on other requests, as behind another router"
+        elif result.replicas and not result.devices and any(each.devices for each in sized):
             why = "its number of devices is unknown"
         else:
             ranked[name] = result

@@ -77,3 +77,14 @@ def test_a_given_pool_is_ranked_by_the_time_that_the_same_requests_take(size, ca
     assert size("--replicas 2 --vary tp=1,2 --out three --starts 3", *[103, 100] * 3) == 0
     assert "tp=2 is the quickest" in capsys.readouterr().out
     assert load("three/tp=1.json").start_tpot_ms == pytest.approx([10.3] * 3)
+
+
+def test_a_given_pool_that_fails_is_ranked_too(size, capsys):
+    assert size("--replicas 2 --vary tp=1,2 --out o", 500, 100) == 0
+    rows = [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
+    assert rows[-3:-1] == [["1", "tp=2", "yes"], ["2", "tp=1", "no"]]
+
+
+def test_a_given_pool_behind_another_router_says_why_it_is_not_ranked(size, capsys):
+    assert size("--replicas 2 --vary router=round-robin,session-hash --out o", 100, 100) == 0
+    assert "its pool holds, but on other requests" in capsys.readouterr().out
