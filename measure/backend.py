@@ -118,6 +118,7 @@ class PrefillRules(NamedTuple):
     longest_chunk: int  # of one request in a step
     block_size: int
     has_only_full_attention: bool
+    ranks_step_together: bool  # Then one's prefill holds up the decoding of all.
 
 
 class CacheReading(NamedTuple):

@@ -298,6 +298,8 @@ def _prefill_rules(vllm_config: VllmConfig, groups: Sequence[Group]) -> dict[str
         "longest_chunk": min(budget, config.long_prefill_token_threshold or budget),
         "block_size": math.lcm(*(group.block_span for group in groups if group.is_positional)),
         "has_only_full_attention": all(group.kind == "full" for group in groups),
+        # vLLM gives each rank of a model without experts a config that has no other ranks.
+        "ranks_step_together": vllm_config.parallel_config.data_parallel_size > 1,
     }
 
 

@@ -18,7 +18,8 @@ class SizeKind(Kind):
     )
     UNSTEADY_TRIALS = (
         "The last trial of the answer took {ms:.3g} ms for {what} where {forecast:.3g} were "
-        "forecast. The server's pace is not steady, so another run could give another answer."
+        "forecast, so the answer is less sure. The server's pace is not steady, or it schedules "
+        "in a way that the simulation lacks."
     )
     LUCKY_POOL = (
         "By the simulation, {more} replicas would not hold this trace although {replicas} do. "

@@ -37,6 +37,23 @@ def _route(router: int, loads: Any, session: int, latest: int) -> int:
 
 
 @compiled
+def _summed(loads: Any, apart: int) -> Any:
+    """The router sees only whole replicas."""
+    return loads if apart == 1 else loads.reshape(-1, apart).sum(axis=1).astype(np.int32)
+
+
+@compiled
+def _placed(progress: Any, row: int, replica: int, ranks: Any, rules: Rules) -> int:
+    """Gives a request a rank, unless it has one. Returns what simulates that rank."""
+    its, count = progress[row], rules.ranks * rules.apart
+    if its.rank == NOBODY:
+        its.rank = prefill_steps.rank_for(ranks, replica * count, count, row)
+    place = replica * count + int(its.rank)
+    its.rank = place % rules.ranks
+    return place // rules.ranks
+
+
+@compiled
 def _slower(beyond: Any, noise: Any, bucket: int) -> float:
     """How many times lie in this bucket or a higher one, once noise has scattered them."""
     count = 0.0
@@ -141,7 +158,8 @@ def run_events(
                     row, coming = timed[coming], coming + 1
                 else:
                     row = heapq.heappop(turns)[1]
-                index = latest = _route(router, loads, arrivals[row].session, latest)
+                latest = _route(router, _summed(loads, rules.apart), arrivals[row].session, latest)
+                index = _placed(progress, row, latest, ranks, rules)
                 progress[row].arrived, progress[row].replica, progress[row].tick = now, index, tick
                 tally.requests += 1
                 tally.peak_requests = max(tally.peak_requests, loads[index] + 1)
@@ -153,10 +171,7 @@ def run_events(
                 loads[index] += 1
                 scheduler.decode_until(replicas[index], now, histogram, tally, rules)
                 scheduler.wait(progress, replicas[index], row, False)
-                if rules.prefills:
-                    prefill_steps.give_a_rank(
-                        ranks, index * rules.ranks, rules.ranks, progress, row
-                    )
+                ranks[index * rules.ranks + progress[row].rank].open += rules.prefills
             if rules.prefills:
                 prefill_steps.advance(pool, prefill, index, rules)
             else:
@@ -175,7 +190,7 @@ def run_events(
         if share:
             _close_window(tally, histograms, noise, share, rules.target)
         if is_over:
-            listed = rules.ranks if rules.prefills and len(replicas) == 1 else 0
+            listed = len(ranks) if rules.prefills and len(replicas) == rules.apart else 0
             return ticks[: tick + 1], prefix_cache.contents_of(prefill.caches, listed)
         tick, number = tick + 1, number + 1
         idle_ticks = 0 if tally.peak_requests else idle_ticks + 1

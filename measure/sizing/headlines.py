@@ -102,8 +102,10 @@ def slow_prompts(result: SizeResult) -> str:
     is_elsewhere = slow.shared_tokens > 2 * (slow.tokens - slow.uncached_tokens)
     if is_elsewhere and 2 * slow.shared_tokens > slow.tokens:
         words += f". An earlier request had {slow.shared_tokens:,} of them"
-        is_blind = result.provenance.router != "session-hash"
-        words += ", so --router session-hash may help" if is_blind else ", which were evicted"
+        if result.provenance.router != "session-hash":
+            return f"{words}, so --router session-hash may help"
+        has_ranks = (result.provenance.data_parallel_size or 1) > 1
+        words += f", which were evicted{' or lie on another rank' * has_ranks}"
     return words
 
 

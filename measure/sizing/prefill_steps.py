@@ -41,15 +41,13 @@ class Prefill(NamedTuple):
 
 
 @compiled
-def give_a_rank(ranks: Any, first: int, count: int, progress: Any, row: int) -> None:
+def rank_for(ranks: Any, first: int, count: int, row: int) -> int:
     """vLLM takes the one with the fewest requests, whatever its prefix cache holds."""
-    its = progress[row]
-    if its.rank == NOBODY:
-        its.rank = row % count
-        for rank in range(count):
-            if ranks[first + rank].open < ranks[first + its.rank].open:
-                its.rank = rank
-    ranks[first + its.rank].open += 1
+    chosen = row % count
+    for rank in range(count):
+        if ranks[first + rank].open < ranks[first + chosen].open:
+            chosen = rank
+    return chosen
 
 
 @compiled

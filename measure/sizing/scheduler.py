@@ -55,7 +55,10 @@ class Rules(NamedTuple):
     allowed_wait: float
     usual_pace: float
     prefills: bool
-    ranks: int  # of a replica, where they are simulated apart
+    # With prefill, the data-parallel ranks of a replica. Those that do not step together are each
+    # simulated as a replica of one rank, and `apart` of them lie behind one front end.
+    ranks: int
+    apart: int
 
 
 class Pool(NamedTuple):

@@ -12,6 +12,7 @@ from kvfill.measure.inputs.sessions import NO_TURN
 from kvfill.measure.inputs.trace_table import Floats, Ints
 from kvfill.measure.sizing.event_loop import run_events
 from kvfill.measure.sizing.first_tokens import tally_first_tokens
+from kvfill.measure.sizing.independent_ranks import ranks_apart, rejoined
 from kvfill.measure.sizing.prefill import EVERY_TOKEN
 from kvfill.measure.sizing.prefill_steps import RANK, Costs
 from kvfill.measure.sizing.prefix_cache import CACHED
@@ -60,6 +61,7 @@ def simulate(
     warm: WarmStart | None = None,
 ) -> Simulated:
     """With `hangs_up`, the requests that are cut off count too, as they do in a trial."""
+    model, apart = ranks_apart(model)
     arrivals, latency, limits = stretch.arrivals, model.latency, model.limits
     progress = np.zeros(len(arrivals), PROGRESS)
     progress["arrived"] = progress["began"] = progress["ended"] = np.inf
@@ -69,7 +71,7 @@ def simulate(
     awaited = awaited_turns(arrivals)
     waits = awaited != NO_TURN
     progress["next_turn"][awaited[waits]] = np.flatnonzero(waits)
-    states = np.zeros(replicas, REPLICA)
+    states = np.zeros(replicas * apart, REPLICA)
     states["first_waiting"] = NOBODY
     rules = Rules(
         slots=int(min(limits.slots, len(latency.paces) - 1, max(1, len(arrivals)))),
@@ -82,10 +84,11 @@ def simulate(
         usual_pace=float(usual_pace),
         prefills=model.prefill is not None,
         ranks=model.prefill.ranks if model.prefill else 1,
+        apart=apart,
     )
     # A request's own time is a mean over many steps, in which their noise cancels.
     noise = np.array([[0.0, 1.0]]) if slo.of_requests else latency.noise
-    ranks = np.zeros(replicas * rules.ranks, RANK)
+    ranks = np.zeros(len(states) * rules.ranks, RANK)
     ticks, cached = run_events(
         (arrivals, progress, states, latency.paces, latency.contexts),
         prefixes if limits.shares_prefixes else prefixes[:0],
@@ -96,6 +99,7 @@ def simulate(
         (noise, (slo.percentile or 0) / 100, hangs_up),
         (_costs(model), ranks, warm.cached if warm else np.zeros(0, CACHED)),
     )
+    states = rejoined(states, progress, ticks, apart) if apart > 1 else states
     windows, seconds = _windows(ticks[1:]), np.zeros(0)
     if model.prefill:
         with np.errstate(invalid="ignore"):  # It is NaN for one that never came.
@@ -113,7 +117,7 @@ def _costs(model: ReplicaModel) -> Costs:
     prefill = model.prefill
     if prefill is None:
         return Costs(1, 1, 1, 1.0, *[np.zeros(2)] * 4)
-    budget, chunk, block, _ = prefill.rules
+    budget, chunk, block, *_ = prefill.rules
     tables = prefill.sizes, prefill.by_size, prefill.contexts, prefill.by_context
     return Costs(budget, chunk, block, float(model.latency.tokens_per_step), *tables)
 

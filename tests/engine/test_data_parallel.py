@@ -12,6 +12,7 @@ import pytest
 from kvfill.measure import load
 from tests.support.engines import NGRAM, flags_for
 from tests.support.processes import kvfill
+from tests.support.servers import serving
 
 pytestmark = pytest.mark.engine
 
@@ -139,3 +140,13 @@ def test_ranks_that_share_experts_make_their_own_real_kv(tiny, tmp_path):
         ("stitched", 0)
     ]
     assert result.provenance.expert_parallel
+
+
+@pytest.mark.latest_only
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "together"), [("llama", False), ("moe", True)])
+def test_a_receipt_tells_whether_the_ranks_step_together(model, together, tiny, tmp_path):
+    with serving(tiny(model), {"strategy": "random"}, tmp_path, *FLAGS) as server:
+        params = {"kvfill": {"scheduler": True}}
+        answer = server.complete(prompt=[5] * 8, max_tokens=1, kv_transfer_params=params)
+    assert answer["kv_transfer_params"]["kvfill"]["scheduler"]["ranks_step_together"] == together

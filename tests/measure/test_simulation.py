@@ -74,9 +74,9 @@ def test_a_trace_that_is_simulated_in_parts_gets_the_same_answer(size, monkeypat
     assert parted.estimates.pool.held_ms == pytest.approx(whole.estimates.pool.held_ms, rel=0.01)
 
 
-def prefilling(ranks=1, cache_tokens=1e6):
+def prefilling(ranks=1, cache_tokens=1e6, together=True):
     """A step takes 10 ms, and 1 ms for each token of a chunk, of which it has at most 100."""
-    rules, ends = PrefillRules(100, 100, 10, True), np.array([0.0, 100.0])
+    rules, ends = PrefillRules(100, 100, 10, True, together), np.array([0.0, 100.0])
     prefill = PrefillModel(rules, ranks, ends, ends / 1000, ends, 0 * ends)
     limits = Limits(cache_tokens=cache_tokens, shares_prefixes=True)
     return ReplicaModel(LatencyModel.constant(0.01), limits, prefill=prefill)
@@ -118,3 +118,23 @@ def test_each_data_parallel_rank_has_a_budget_and_a_prefix_cache_of_its_own():
     assert one.first_token_s == pytest.approx([0.22, 0.232, 0.231, 0.011])
     assert two.first_token_s == pytest.approx([0.22, 0.231, 0.231, 0.231])
     assert two.progress["rank"].tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(("together", "seconds"), [(True, 1.51), (False, 1.01)])
+def test_a_prefill_holds_up_the_other_ranks_only_if_they_step_together(together, seconds):
+    """One decodes 100 tokens, and meanwhile the other rank takes 500 ms for a prompt."""
+    arrivals = np.zeros(2, ARRIVAL)
+    arrivals["time"], arrivals["delay"], arrivals["session"] = [0, 0.1], np.nan, [0, 1]
+    arrivals["prompt_len"], arrivals["output_len"] = [2, 500], [101, 1]
+    model, slo = prefilling(2, together=together), SLO(1, None, False, 600, 9)
+    progress = simulate(Stretch(arrivals, 0, 600), np.zeros(0, PREFIX), model, slo).progress
+    assert (progress["replica"].tolist(), progress["rank"].tolist()) == ([0, 0], [0, 1])
+    assert progress["ended"][0] == pytest.approx(seconds, abs=0.003)
+
+
+def test_an_independent_rank_has_its_part_of_the_cache_and_is_warmed_by_itself():
+    """They take turns, and each has room for two of its three prompts."""
+    prompts = [[block] for block in (0, 1, 2, 3, 4, 5, 2, 3, 0, 1)]
+    simulated = first_tokens_of(prompts, np.arange(10), prefilling(2, 500, together=False))
+    assert (simulated.progress["hit"] // 100).tolist() == [0] * 6 + [1, 1, 0, 0]
+    assert set(simulated.cached["rank"][simulated.cached["tokens"] > 0].tolist()) == {0, 1}
