@@ -41,7 +41,7 @@ class Case(NamedTuple):
 
 class H200(VirtualPool):
     caches_prefixes = False
-    prefill_rules = PrefillRules(BUDGET, BUDGET, BLOCK, True, False)
+    prefill_rules = PrefillRules(BUDGET, BUDGET, BLOCK, True, False, 1)
     seed = 0
 
     def replayed(self, requests, until, trial, read_at):

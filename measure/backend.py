@@ -119,6 +119,7 @@ class PrefillRules(NamedTuple):
     block_size: int
     has_only_full_attention: bool
     ranks_step_together: bool  # Then one's prefill holds up the decoding of all.
+    stages: int  # of its pipeline, each of which can work on a chunk of its own
 
 
 class CacheReading(NamedTuple):

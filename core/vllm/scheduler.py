@@ -300,6 +300,7 @@ def _prefill_rules(vllm_config: VllmConfig, groups: Sequence[Group]) -> dict[str
         "has_only_full_attention": all(group.kind == "full" for group in groups),
         # vLLM gives each rank of a model without experts a config that has no other ranks.
         "ranks_step_together": vllm_config.parallel_config.data_parallel_size > 1,
+        "stages": vllm_config.parallel_config.pipeline_parallel_size,
     }
 
 

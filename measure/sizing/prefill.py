@@ -41,12 +41,15 @@ class PrefillModel(NamedTuple):
 
     def seconds_alone(self, prompts: Ints, uncached: Ints, step: Floats) -> Floats:
         """Until the first token, on an idle replica whose step without a chunk takes `step`."""
-        chunk = self.rules.longest_chunk
+        chunk, stages = self.rules.longest_chunk, self.rules.stages
         whole, rest = np.divmod(uncached, chunk)
-        seconds = whole * np.interp(chunk, self.sizes, self.by_size) + (whole + (rest > 0)) * step
-        seconds += np.interp(rest, self.sizes, self.by_size) + self.delay_of(prompts)
+        products = whole * np.interp(chunk, self.sizes, self.by_size)
+        products += np.interp(rest, self.sizes, self.by_size)
         places = np.linspace(0, self.contexts[-1], 1024)
         each = np.interp((places[1:] + places[:-1]) / 2, self.contexts, self.by_context)
         until = np.append(0, np.cumsum(each * np.diff(places)))
         attention = np.interp(prompts, places, until) - np.interp(prompts - uncached, places, until)
-        return np.asarray(seconds + attention)
+        # In a pipeline, a chunk begins once the one before it has left the first stage.
+        chunks = np.maximum(1, uncached / chunk)
+        seconds = (products + attention) * (chunks + stages - 1) / (chunks * stages)
+        return np.asarray(seconds + np.ceil(chunks / stages) * step + self.delay_of(prompts))

@@ -1,7 +1,7 @@
 """A simulated replica that also prefills, in chunks and within a token budget, as vLLM does.
 
 Its steps are taken one by one for as long as a prompt is being computed. Such a request stands
-among the running ones, with no end in sight.
+among the running ones, with no end in sight. In a pipeline, a step has a chunk for each stage.
 """
 
 import math
@@ -27,6 +27,7 @@ class Costs(NamedTuple):
     token_budget: int
     longest_chunk: int
     block_size: int
+    stages: int
     tokens_per_step: float
     sizes: Any
     by_size: Any
@@ -85,6 +86,7 @@ def _begin_step(pool: Pool, prefill: Prefill, index: int, rules: Rules) -> None:
         batch = replica.running
         pace = interpolated(pool.contexts, pool.paces[batch], replica.contexts / batch)
         replica.pace, replica.step_ends = pace + seconds / per_step, replica.clock + per_step
+        replica.chunks_end = replica.now + replica.pace * per_step
 
 
 @compiled
@@ -116,7 +118,8 @@ def _plan_chunks(pool: Pool, prefill: Prefill, index: int, rules: Rules) -> floa
     replica, costs, first = pool.replicas[index], prefill.costs, index * rules.ranks
     for place in range(first, first + rules.ranks):
         prefill.ranks[place].tokens = prefill.ranks[place].attention = 0.0
-    budget = max(1, costs.token_budget - (replica.running - replica.prefilling) // rules.ranks)
+    decoding = (replica.running - replica.prefilling) // rules.ranks
+    budget = max(1, costs.stages * costs.token_budget - decoding)
     for at in range(replica.prefilling):
         _add_chunk(pool, prefill, first, pool.running[index, at], budget)
     before, row = NOBODY, replica.first_waiting
@@ -134,13 +137,22 @@ def _plan_chunks(pool: Pool, prefill: Prefill, index: int, rules: Rules) -> floa
         else:
             break
         row = its.next_waiting
-    seconds = 0.0
-    for place in range(first, first + rules.ranks):
-        rank = prefill.ranks[place]
+    return _seconds_of(prefill.ranks[first : first + rules.ranks], replica, costs)
+
+
+@compiled
+def _seconds_of(ranks: Any, replica: Any, costs: Costs) -> float:
+    """Chunks follow each other through the stages, so only a longer one takes time to fill them."""
+    seconds, stage_s = 0.0, 0.0
+    for rank in ranks:
         if rank.tokens:
-            products = interpolated(costs.sizes, costs.by_size, rank.tokens)
-            seconds = max(seconds, products + rank.attention)
-    return seconds
+            chunks = min(max(1.0, rank.tokens / costs.longest_chunk), costs.stages)
+            products = chunks * interpolated(costs.sizes, costs.by_size, rank.tokens / chunks)
+            each_stage = (products + rank.attention) / costs.stages
+            seconds, stage_s = max(seconds, each_stage), max(stage_s, each_stage / chunks)
+    before = replica.stage_s if replica.now <= replica.chunks_end + ROUNDING else 0.0
+    replica.stage_s = stage_s
+    return float(seconds + (costs.stages - 1) * max(0.0, stage_s - before))
 
 
 @compiled
@@ -167,7 +179,7 @@ def _admit(pool: Pool, prefill: Prefill, index: int, row: int, rules: Rules) -> 
 def _add_chunk(pool: Pool, prefill: Prefill, first: int, row: int, budget: int) -> None:
     its, costs = pool.progress[row], prefill.costs
     rank = prefill.ranks[first + its.rank]
-    chunk = max(0, min(its.uncached, costs.longest_chunk, budget - int(rank.tokens)))
+    chunk = max(0, min(its.uncached, costs.stages * costs.longest_chunk, budget - int(rank.tokens)))
     context = pool.arrivals[row].prompt_len + its.made - its.uncached + chunk / 2
     rank.tokens += chunk
     rank.attention += chunk * interpolated(costs.contexts, costs.by_context, context)

@@ -29,6 +29,8 @@ REPLICA = np.dtype(
         # How many of the running are being prefilled, and the clock when a step of that is over.
         ("prefilling", np.int64),
         ("step_ends", np.float64),
+        # How long a chunk of that step takes on one stage of a pipeline, and the time of its end.
+        *((name, np.float64) for name in ("stage_s", "chunks_end")),
         # Since the first window began. `excess` is its tokens' time beyond `Rules.usual_pace`.
         *((name, np.float64) for name in ("excess", "peak_requests", "peak_cache")),
     ]

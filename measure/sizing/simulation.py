@@ -116,10 +116,10 @@ def simulate(
 def _costs(model: ReplicaModel) -> Costs:
     prefill = model.prefill
     if prefill is None:
-        return Costs(1, 1, 1, 1.0, *[np.zeros(2)] * 4)
-    budget, chunk, block, *_ = prefill.rules
+        return Costs(1, 1, 1, 1, 1.0, *[np.zeros(2)] * 4)
+    budget, chunk, block, *_, stages = prefill.rules
     tables = prefill.sizes, prefill.by_size, prefill.contexts, prefill.by_context
-    return Costs(budget, chunk, block, float(model.latency.tokens_per_step), *tables)
+    return Costs(budget, chunk, block, stages, float(model.latency.tokens_per_step), *tables)
 
 
 def _windows(ticks: Tallies) -> Tallies:

@@ -74,9 +74,9 @@ def test_a_trace_that_is_simulated_in_parts_gets_the_same_answer(size, monkeypat
     assert parted.estimates.pool.held_ms == pytest.approx(whole.estimates.pool.held_ms, rel=0.01)
 
 
-def prefilling(ranks=1, cache_tokens=1e6, together=True):
+def prefilling(ranks=1, cache_tokens=1e6, together=True, stages=1):
     """A step takes 10 ms, and 1 ms for each token of a chunk, of which it has at most 100."""
-    rules, ends = PrefillRules(100, 100, 10, True, together), np.array([0.0, 100.0])
+    rules, ends = PrefillRules(100, 100, 10, True, together, stages), np.array([0.0, 100.0])
     prefill = PrefillModel(rules, ranks, ends, ends / 1000, ends, 0 * ends)
     limits = Limits(cache_tokens=cache_tokens, shares_prefixes=True)
     return ReplicaModel(LatencyModel.constant(0.01), limits, prefill=prefill)
@@ -138,3 +138,13 @@ def test_an_independent_rank_has_its_part_of_the_cache_and_is_warmed_by_itself()
     simulated = first_tokens_of(prompts, np.arange(10), prefilling(2, 500, together=False))
     assert (simulated.progress["hit"] // 100).tolist() == [0] * 6 + [1, 1, 0, 0]
     assert set(simulated.cached["rank"][simulated.cached["tokens"] > 0].tolist()) == {0, 1}
+
+
+@pytest.mark.parametrize(("blocks", "seconds"), [(1, 0.1), (4, 0.175), (40, 1.075)])
+def test_a_prompts_chunks_follow_each_other_through_a_pipeline(blocks, seconds):
+    """Each of four stages takes 25 ms for a chunk, so the last is out 75 ms after it went in."""
+    model = prefilling(stages=4)._replace(latency=LatencyModel.constant(1e-5))
+    simulated = first_tokens_of([list(range(blocks)), list(range(50, 50 + blocks))], [0, 9], model)
+    assert simulated.first_token_s == pytest.approx([seconds] * 2, abs=0.002)
+    tokens = np.array([100 * blocks])
+    assert model.first_token_alone(tokens, tokens) == pytest.approx([seconds], abs=0.002)

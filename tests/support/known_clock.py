@@ -243,7 +243,8 @@ class Worker:
         seconds = (Device.step_ms + Device.ms_per_request * len(requests) + prefill_ms) / 1000
         for stage, idle_from in enumerate(self._idle_from):
             moment = self._idle_from[stage] = max(moment, idle_from) + seconds
-        self._sampled_at.update(dict.fromkeys(requests, moment))
+        # A prompt's next chunk needs only the KV, which each stage has once it is done with this.
+        self._sampled_at |= {name: moment for name in requests if name not in self._uncomputed}
         Device.busy_until = moment
         if Device.is_gpu:
             Device.steps.append((moment - seconds, moment))
