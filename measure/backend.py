@@ -193,7 +193,7 @@ class TrafficBackend(Backend, Protocol):
 
     @property
     def prefill_rules(self) -> PrefillRules | None:
-        """None unless the server has a connector that tells them."""
+        """None unless its connector tells them. It raises if its prefix cache cannot be seen."""
 
     def play(
         self,

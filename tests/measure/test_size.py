@@ -156,6 +156,12 @@ def test_chunks_of_several_tokens_are_counted(size):
     assert held.gap_ms.p50 == pytest.approx(40, rel=0.01)
 
 
+def test_a_replica_that_prefills_is_not_sized_blind_to_its_prefix_cache(size):
+    flags = "--max-tpot-ms", 20, "--max-ttft-ms", 900
+    code, shown, result = size(ScriptedPool(counts=False), steady(5, 10, 100, 50), *flags)
+    assert (code, "without --disable-log-stats" in shown, result) == (1, True, None)
+
+
 def test_a_server_with_no_metrics_is_sized_without_its_cache_or_a_cost(size):
     pool, trace = (
         partial(ScriptedPool, step_ms=10, ms_per_request=4, counts=False),

@@ -156,6 +156,11 @@ class Server:
 
     @property
     def prefill_rules(self) -> PrefillRules | None:
+        if not self.metrics:  # Its prefix cache would be taken to be off.
+            raise KVFillError(
+                "sizing a replica that prefills needs the server's own /metrics, which tell of its "
+                "prefix cache: start it without --disable-log-stats, and reach it with no router"
+            )
         return self.probe.prefill_rules
 
     def play(
