@@ -156,6 +156,8 @@ def main():
     parser.add_argument("trace", nargs="?", type=Path)
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
+    if args.rounds < 2:
+        parser.error("an interval needs two --rounds or more")
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(sys.stderr),
