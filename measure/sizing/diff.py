@@ -44,7 +44,9 @@ def diff_sizings(a: SizeResult, b: SizeResult, fail_over: float | None) -> DiffR
     # For each time: the loss, and the least and the most that it could be.
     losses = {time: (x.estimate, x.low, x.high) for time, x in _changes(change).items()}
     losses = losses or {"tpot": (_loss(a, b),) * 3}
-    (loss, _, most), is_over = map(max, zip(*losses.values(), strict=True)), False
+    loss = max(estimate for estimate, _, _ in losses.values())
+    most = max(high for _, _, high in losses.values())
+    is_over = False
     for time, (estimate, least, _) in losses.items():
         noise = math.expm1(math.hypot(*(pairs.reach_of_starts(side, time) for side in (a, b))))
         is_over |= estimate > limit and least > noise

@@ -59,9 +59,10 @@ def reach_of_starts(result: SizeResult, time: Time) -> float:
 def compared(a: SizeResult, b: SizeResult) -> dict[str, Any]:
     """The fields of a `SizeChange`."""
     fields: dict[str, Any] = {"preempted_share": (preempted_share(a), preempted_share(b))}
-    if not timed(a, b):
+    times = timed(a, b)
+    if not times:
         raise KVFillError("the two results have no timed request in common: give a longer --window")
-    for time in reversed(timed(a, b)):
+    for time in reversed(times):
         before, after = _paired([a, b], time)
         fields[f"{time}_ms"] = float(before.mean()), float(after.mean())
         fields |= {f"{time}_change": change_of(a, b, time), "paired_requests": len(before)}

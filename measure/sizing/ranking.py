@@ -150,10 +150,11 @@ def _plan(result: SizeResult) -> str:
 def _rank_given_pools(sizings: Sizings) -> Ranking:
     """By the time that the same requests take, against the first configuration."""
     ranked, notes = _comparable(sizings, [each for each in sizings.values() if pairs.timed(each)])
-    if not (ranked and pairs.timed(*ranked.values())):
+    times = pairs.timed(*ranked.values()) if ranked else []
+    if not times:
         return Ranking(sizings, headlines=["No request was timed in each of them."], notes=notes)
     first_name, first = next(iter(ranked.items()))
-    time = pairs.timed(*ranked.values())[0]
+    time = times[0]
     changes = {name: pairs.change_of(first, result, time) for name, result in ranked.items()}
     rows = placed(
         Candidate(name, 1 / (1 + change.estimate), reach, reach, ranked[name])
